@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -16,10 +17,31 @@ from typing import TypeVar
 
 import httpx
 import psutil
+import pytest
 
 Value = TypeVar("Value")
 # Generous, because it is only ever waited out by a test that is failing anyway.
 PATIENCE = 180
+_CONDA = "`micromamba create -p ~/.local/stretchmap-tools -c conda-forge {}` and put its bin folder on PATH"
+_INSTALL = {
+    "redis-server": "`sudo apt-get install redis-server` or `brew install redis`",
+    "postgres": "`sudo apt-get install postgresql` or `brew install postgresql`",
+    "weed": _CONDA.format("seaweedfs"),
+    "docker-compose": _CONDA.format("docker-compose"),
+    "actionlint": _CONDA.format("actionlint"),
+}
+
+
+def program(name: str) -> str:
+    """A program's path. Without it the test is skipped, or fails when STRETCHMAP_TEST_REQUIRE_SERVERS is 1."""
+    # Debian keeps PostgreSQL's server off the PATH.
+    folders = [os.environ["PATH"], *map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))]
+    found = shutil.which(name, path=os.pathsep.join(folders))
+    if found is None:
+        required = os.environ.get("STRETCHMAP_TEST_REQUIRE_SERVERS") == "1"
+        remedy = _INSTALL.get(name, "install it with your system's package manager")
+        (pytest.fail if required else pytest.skip)(f"{name} is missing: {remedy}")
+    return found
 
 
 def wait_for(condition: Callable[[], Value | None], what: str) -> Value:

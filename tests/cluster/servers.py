@@ -16,27 +16,8 @@ from typing import Self
 
 import httpx
 import psutil
-import pytest
 
-from tests.harness import free_port, wait_for
-
-_CONDA = "micromamba create -p ~/.local/stretchmap-tools -c conda-forge {}` and put its bin folder on PATH"
-_INSTALL = {
-    "redis-server": "`sudo apt-get install redis-server` or `brew install redis`",
-    "postgres": "`sudo apt-get install postgresql` or `brew install postgresql`",
-    "weed": "`" + _CONDA.format("seaweedfs"),
-    "docker-compose": "`" + _CONDA.format("docker-compose"),
-}
-
-
-def program(name: str) -> str:
-    # Debian keeps PostgreSQL's server off the PATH.
-    folders = [os.environ["PATH"], *map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))]
-    found = shutil.which(name, path=os.pathsep.join(folders))
-    if found is None:
-        required = os.environ.get("STRETCHMAP_TEST_REQUIRE_SERVERS") == "1"
-        (pytest.fail if required else pytest.skip)(f"{name} is missing: {_INSTALL[name]}")
-    return found
+from tests.harness import free_port, program, wait_for
 
 
 def signal_all(processes: list[psutil.Process], number: int) -> None:

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import pytest
 
 from tests.cluster import servers
-from tests.cluster.servers import S3, Postgres, Redis, program
+from tests.cluster.servers import S3, Postgres, Redis
 from tests.cluster.workloads import SHARD_POINTS, geometry, numbers, tanh_network
-from tests.harness import environment, free_port, start_command, wait_for
+from tests.harness import environment, free_port, program, start_command, wait_for
 from tests.service.support import WAIT, analyse, connect, refused, succeed, upload
 
 ROOT = Path(__file__).parents[2]
