@@ -6,7 +6,6 @@ Both run on one thread, and are timed by the CPU time of the process.
 """
 
 import argparse
-import io
 import tempfile
 import time
 import warnings
@@ -49,9 +48,10 @@ def engine(network, points):
 
 def job(model, resolution):
     """All that the worker's child does: loading, checks, statistics, the plot and the files."""
-    done = audit(model, kind="depth_profile", points={"grid": {"bounds": [[-1, 1]] * 2, "resolution": resolution}})
-    with np.load(io.BytesIO(done.files["layers.npz"])) as arrays:
-        return np.exp(arrays["ftle"] * arrays["depth"][:, None])
+    points = {"grid": {"bounds": [[-1, 1]] * 2, "resolution": resolution}}
+    done = audit(model, kind="depth_profile", points=points, device="cpu")
+    arrays = done.arrays("layers.npz")
+    return np.exp(arrays["ftle"] * arrays["depth"][:, None])
 
 
 def timed(run, *arguments, repeats=1):

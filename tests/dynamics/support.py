@@ -1,15 +1,10 @@
-"""Jacobians by float64 autograd, and the arrays of a finished job."""
+"""Jacobians by float64 autograd, and small models."""
 
 import copy
-import io
 
 import numpy as np
-import pytest
 import torch
 from torch import nn
-
-from stretchmap.errors import StretchmapError
-from tests.jobs import audit
 
 SQUARE = [[-1.0, 1.0], [-1.0, 1.0]]
 
@@ -28,26 +23,11 @@ def log_stretch(function, points):
     return np.log(np.linalg.svd(jacobians(function, points), compute_uv=False)[:, 0])
 
 
-def arrays(audited, name):
-    with np.load(io.BytesIO(audited.files[name])) as stored:
-        return dict(stored)
-
-
-def shards(audited):
-    return {name: content for name, content in audited.files.items() if name.startswith("shard-")}
-
-
 def linear(weight, bias=None):
     weight = torch.as_tensor(weight, dtype=torch.float32)
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=bias is not None)
     layer.load_state_dict({"weight": weight, **({} if bias is None else {"bias": torch.as_tensor(bias)})})
     return layer
-
-
-def refusal(*arguments, **fields):
-    with pytest.raises(StretchmapError) as caught:
-        audit(*arguments, **fields)
-    return caught.value
 
 
 def scripted(module, folder):

@@ -5,9 +5,9 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
-from tests.dynamics.support import arrays, log_stretch, refusal
+from tests.dynamics.support import log_stretch
 from tests.geometry.models import exported, mlp, normal
-from tests.jobs import audit
+from tests.jobs import audit, refusal
 
 NETWORK, POINTS = mlp(4, 10, 3), 3 * normal(60, 4)
 with torch.no_grad():
@@ -33,7 +33,7 @@ def test_the_exponent_of_the_map_is_set_against_the_decisions_of_the_model(model
     assert alignment.error_auroc == pytest.approx(roc_auc_score(LABELS != PREDICTED, exponents))
     assert [each.index for each in alignment.most_sensitive] == np.argsort(-exponents)[:10].tolist()
     assert all(each.misclassified == (each.index % 6 == 0) for each in alignment.most_sensitive)
-    assert arrays(found, "alignment.npz")["margin"] == pytest.approx(margin, abs=1e-5)
+    assert found.arrays("alignment.npz")["margin"] == pytest.approx(margin, abs=1e-5)
 
 
 def test_text_labels_are_taken_in_sorted_order_and_drawn_as_text(model):

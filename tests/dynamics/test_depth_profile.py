@@ -3,16 +3,16 @@ import pytest
 import torch
 from torch import nn
 
-from tests.dynamics.support import Forked, arrays, jacobians, linear, log_stretch, refusal, scripted, shards
+from tests.dynamics.support import Forked, jacobians, linear, log_stretch, scripted
 from tests.geometry.models import by_definition, exported, look_up, mlp, normal, traced
-from tests.jobs import audit
+from tests.jobs import audit, refusal
 
 
 def assert_profile(found, parts, points):
     """`parts` maps each depth to the function that ends there."""
     assert [layer.depth for layer in found.result.layers] == list(parts)
     expected = np.stack([log_stretch(part, points) / depth for depth, part in parts.items()])
-    assert arrays(found, "layers.npz")["ftle"] == pytest.approx(expected, abs=2e-5)
+    assert found.arrays("layers.npz")["ftle"] == pytest.approx(expected, abs=2e-5)
 
 
 def prefixes(network, *ends):
@@ -27,7 +27,7 @@ def test_every_layer_follows_the_definitions_from_one_pass_and_can_be_named(tmp_
     for layer, (depth, part) in zip(found.result.layers, prefixes(network, 2, 4, 5).items(), strict=True):
         for path, value in by_definition(jacobians(part, points), depth).items():
             assert look_up(layer, path) == pytest.approx(value, rel=1e-3), path
-    assert len(shards(found)) == 1
+    assert len(found.shards) == 1
     assert found.result.checks.derivative.points > found.result.checks.forward.points > 0
     alone = audit(model, points, output=found.result.layers[1].tensor).result
     assert alone.ftle.exponent.mean == pytest.approx(found.result.layers[1].ftle.exponent.mean, abs=1e-6)
@@ -94,9 +94,9 @@ def test_a_wide_input_goes_layer_by_layer_and_new_statistics_need_no_new_jacobia
     model = exported(network, points[:1], tmp_path)
     found = audit(model, points, kind="depth_profile")
     assert_profile(found, prefixes(network, 2, 4, 5), points)
-    assert len(shards(found)) == 3
-    again = audit(model, points, kind="depth_profile", bulk="median", depth=10, shards=shards(found))
-    assert not shards(again)
+    assert len(found.shards) == 3
+    again = audit(model, points, kind="depth_profile", bulk="median", depth=10, shards=found.shards)
+    assert not again.shards
     assert [layer.depth for layer in again.result.layers] == [1, 2, 10]
     assert "depth_on_last_layer" in again.warnings
 

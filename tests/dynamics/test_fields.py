@@ -4,9 +4,9 @@ import torch
 from pydantic import ValidationError
 from torch import nn
 
-from tests.dynamics.support import SQUARE, arrays, jacobians, linear, refusal, shards
+from tests.dynamics.support import SQUARE, jacobians, linear
 from tests.geometry.models import exported, mlp, normal, traced
-from tests.jobs import DATASET, audit
+from tests.jobs import DATASET, audit, refusal
 
 WIDE = mlp(12, 9, 5)
 
@@ -32,7 +32,7 @@ def test_a_grid_gives_the_values_and_directions_of_autograd_in_the_documented_or
     network = mlp(2, 8, 8, 3)
     grid = {"bounds": [[-1, 2], [0, 1]], "resolution": 5}
     found = audit(exported(network, normal(1, 2), tmp_path), points={"grid": grid})
-    field, result = arrays(found, "field.npz"), found.result.field
+    field, result = found.arrays("field.npz"), found.result.field
     points = [[x, y] for y in field["axis_1"] for x in field["axis_0"]]
     _, values, vectors = np.linalg.svd(jacobians(network, points))
     assert [(axis.low, axis.high, axis.resolution) for axis in result.axes] == [(-1, 2, 5), (0, 1, 5)]
@@ -52,7 +52,7 @@ def test_the_ridge_follows_the_decision_boundary_of_the_model_whatever_the_outpu
     grid = {"bounds": SQUARE, "resolution": 81, "dataset": DATASET}
     model = traced(Ring(), normal(1, 2), tmp_path)
     found = audit(model, {"x": data, "y": labels}, points={"grid": grid}, labels="y", output="@hidden")
-    field, alignment = arrays(found, "field.npz"), found.result.alignment
+    field, alignment = found.arrays("field.npz"), found.result.alignment
     radius = np.hypot(*np.meshgrid(field["axis_0"], field["axis_1"]))
     assert found.result.field.ridges.cells == field["ridges"].sum() > 100
     assert np.abs(radius[field["ridges"]] - 0.6).max() < 0.04
@@ -70,7 +70,7 @@ def test_a_slice_passes_through_its_rows_and_keeps_the_full_jacobian(wide, metho
     data = normal(30, 12).numpy()
     plane = {"dataset": DATASET, "through": [4, 2, 9], "resolution": 4}
     found = audit(wide, data, points={"slice": plane}, preprocess={"scale": 0.5}, method=method)
-    field = arrays(found, "field.npz")
+    field = found.arrays("field.npz")
     anchors = np.array(found.result.field.plane.anchors)
     assert field["origin"] + anchors @ field["basis"] == pytest.approx(data[[4, 2, 9]] / 2, abs=1e-6)
     assert field["basis"] @ field["basis"].T == pytest.approx(np.eye(2))
@@ -88,7 +88,7 @@ def test_the_principal_plane_leaves_out_broken_rows_and_the_result_stays_small(w
     broken = np.vstack([data, np.full((1, 12), np.nan)])
     found = audit(wide, broken, points={"slice": {"dataset": DATASET, "resolution": 32}})
     _, values, vectors = np.linalg.svd(data - data.mean(0))
-    assert np.abs(arrays(found, "field.npz")["basis"] @ vectors[:2].T) == pytest.approx(np.eye(2), abs=1e-8)
+    assert np.abs(found.arrays("field.npz")["basis"] @ vectors[:2].T) == pytest.approx(np.eye(2), abs=1e-8)
     assert found.result.field.plane.explained_variance == pytest.approx((values[:2] ** 2).sum() / (values**2).sum())
     assert "partial_pca" in found.warnings
     assert len(found.result.field.ftle) == 32
@@ -105,7 +105,7 @@ def test_an_isometry_has_no_ridge_and_no_top_direction(tmp_path):
 def test_a_grid_of_three_axes_has_arrays_and_says_why_it_has_no_ridges(tmp_path):
     model = exported(mlp(3, 4, 3), normal(1, 3), tmp_path)
     found = audit(model, points={"grid": {"bounds": [[0, 1]] * 3, "resolution": 3}})
-    assert arrays(found, "field.npz")["direction"].shape == (3, 3, 3, 3)
+    assert found.arrays("field.npz")["direction"].shape == (3, 3, 3, 3)
     assert found.result.field.ridges is None
     assert "no_ridges" in found.warnings
 
@@ -113,8 +113,8 @@ def test_a_grid_of_three_axes_has_arrays_and_says_why_it_has_no_ridges(tmp_path)
 def test_another_ridge_quantile_computes_no_jacobian(tmp_path):
     model, points = traced(Ring(), normal(1, 2), tmp_path), {"grid": {"bounds": SQUARE, "resolution": 41}}
     first = audit(model, points=points, output="@hidden")
-    second = audit(model, points=points, output="@hidden", ridge_quantile=0.99, shards=shards(first))
-    assert not shards(second)
+    second = audit(model, points=points, output="@hidden", ridge_quantile=0.99, shards=first.shards)
+    assert not second.shards
     assert 0 < second.result.field.ridges.cells < first.result.field.ridges.cells
 
 

@@ -7,9 +7,9 @@ import torch
 from pydantic import ValidationError
 from torch import nn
 
-from tests.dynamics.support import Forked, arrays, linear, log_stretch, refusal, scripted, shards
+from tests.dynamics.support import Forked, linear, log_stretch, scripted
 from tests.geometry.models import exported, mlp, normal, traced
-from tests.jobs import audit
+from tests.jobs import audit, refusal
 
 
 def times(network, gain):
@@ -54,7 +54,7 @@ def test_weights_are_scaled_and_biases_and_norms_are_not(tmp_path, save):
     network, points = Mixed(), normal(4, 2, 4)
     found = audit(save(network, points[:1], tmp_path), points, kind="gain_sweep", gains=[1.7])
     scaled, plain = (log_stretch(each, points) / found.result.map.depth for each in (times(network, 1.7), network))
-    assert arrays(found, "gains.npz")["ftle"][0] == pytest.approx(scaled, abs=1e-5)
+    assert found.arrays("gains.npz")["ftle"][0] == pytest.approx(scaled, abs=1e-5)
     assert found.result.gains[0].shift_error == pytest.approx(np.abs(scaled - plain - math.log(1.7)).max(), abs=1e-5)
     assert "initial state" in found.warnings["weights_kept"]
 
@@ -67,8 +67,8 @@ def test_the_critical_gain_of_a_tanh_network_is_measured_and_then_cached(tmp_pat
     progress = [(each.done, each.total) for each in found.updates if each.kind == "progressed"]
     assert progress == sorted(progress)
     assert progress[-1][0] == progress[-1][1]
-    again = audit(model, points, kind="gain_sweep", gains=[0.5], depth=7, bulk="mean", shards=shards(found))
-    assert not shards(again)
+    again = audit(model, points, kind="gain_sweep", gains=[0.5], depth=7, bulk="mean", shards=found.shards)
+    assert not again.shards
     assert again.result.critical_gain == found.result.critical_gain
 
 
@@ -77,7 +77,7 @@ def test_the_metric_is_applied_to_the_scaled_network(tmp_path):
     model, doubled = exported(network, points[:1], tmp_path), times(network, 2).double()
     found = audit(model, points, kind="gain_sweep", gains=[2], metric={"type": "bernoulli"})
     expected = log_stretch(lambda x: 2 * doubled(x).sqrt().asin(), points) / 2
-    assert arrays(found, "gains.npz")["ftle"][0] == pytest.approx(expected, abs=1e-5)
+    assert found.arrays("gains.npz")["ftle"][0] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_gain_that_kills_the_map_is_null_and_no_crossing_is_made_up(tmp_path):

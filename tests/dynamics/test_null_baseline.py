@@ -7,7 +7,7 @@ from torch import nn
 from stretchmap_worker.engine.graph import example, is_constant
 from stretchmap_worker.engine.layers import PRODUCTS, layer_input
 from stretchmap_worker.engine.weights import shuffled
-from tests.dynamics.support import linear, shards
+from tests.dynamics.support import linear
 from tests.engine.networks import branch_of
 from tests.geometry.models import exported, mlp, normal
 from tests.jobs import audit
@@ -41,8 +41,8 @@ def test_a_spike_is_structured_noise_is_not_and_a_rotation_is_flatter(tmp_path, 
 def test_more_draws_reuse_the_first_and_another_seed_gives_others(tmp_path):
     model, points = exported(mlp(3, 8, 4), normal(1, 3), tmp_path), normal(10, 3)
     first = audit(model, points, null_draws=2)
-    more = audit(model, points, null_draws=3, shards=shards(first))
-    assert len(shards(more)) == 1
+    more = audit(model, points, null_draws=3, shards=first.shards)
+    assert len(more.shards) == 1
     assert more.result.null_baseline.anisotropy.draws[:2] == first.result.null_baseline.anisotropy.draws
     other = audit(model, points, null_draws=2, seed=1).result.null_baseline
     assert not set(other.anisotropy.draws) & set(first.result.null_baseline.anisotropy.draws)

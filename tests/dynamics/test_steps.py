@@ -6,9 +6,9 @@ import torch
 from pydantic import ValidationError
 from torch import nn
 
-from tests.dynamics.support import Forked, arrays, jacobians, linear, log_stretch, refusal, scripted, shards
+from tests.dynamics.support import Forked, jacobians, linear, log_stretch, scripted
 from tests.geometry.models import by_definition, exported, look_up, mlp, normal, traced
-from tests.jobs import audit
+from tests.jobs import audit, refusal
 
 
 class Henon(nn.Module):
@@ -44,7 +44,7 @@ def test_a_few_steps_are_the_composed_map(tmp_path, steps):
     matrices = jacobians(nn.Sequential(*[network] * steps), points)
     for path, value in by_definition(matrices, steps).items():
         assert look_up(found.result, path) == pytest.approx(value, rel=1e-6), path
-    directions = arrays(found, "directions.npz")
+    directions = found.arrays("directions.npz")
     top = np.linalg.svd(matrices[directions["indices"][0]])[2][0]
     assert abs(directions["directions"][0, 0] @ top) == pytest.approx(1)
     assert "sensitive_orbits" not in found.warnings
@@ -52,8 +52,8 @@ def test_a_few_steps_are_the_composed_map(tmp_path, steps):
 
 def test_depth_changes_g_j_and_not_the_exponent(henon):
     first = audit(henon, 0.1 * normal(8, 2), steps=6)
-    second = audit(henon, 0.1 * normal(8, 2), steps=6, depth=2, shards=shards(first))
-    assert not shards(second)
+    second = audit(henon, 0.1 * normal(8, 2), steps=6, depth=2, shards=first.shards)
+    assert not second.shards
     assert second.result.ftle.exponent == first.result.ftle.exponent
     assert second.result.ftle.log_stretch_variance == pytest.approx(np.var(6 * first.samples["ftle"]))
     assert second.result.ftle.g_j == pytest.approx(np.var(np.exp(2 * first.samples["ftle"])))

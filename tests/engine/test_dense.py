@@ -8,16 +8,7 @@ from stretchmap_worker.engine.dense.solver import DenseSolver
 from stretchmap_worker.engine.jacobians import Autodiff
 from stretchmap_worker.engine.methods import Method
 from tests.engine.networks import CPU, ROOM, assert_matches, branch_of, jacobians, solve
-
-
-class Function(nn.Module):
-    def __init__(self, function, *parts):
-        super().__init__()
-        self.function, self.parts = function, nn.ModuleList(parts)
-
-    def forward(self, x):
-        return self.function(x, *self.parts)
-
+from tests.loading.networks import Function
 
 ACTIVATIONS = [
     *(nn.Tanh, nn.Sigmoid, nn.ReLU, nn.GELU, nn.SiLU, nn.ELU, nn.SELU, nn.CELU, nn.Softplus, nn.Mish, nn.LeakyReLU),

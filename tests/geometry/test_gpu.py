@@ -5,7 +5,7 @@ from torch import nn
 
 from stretchmap.errors import StretchmapError
 from tests.geometry.models import exported, mlp, normal, traced
-from tests.jobs import audit
+from tests.jobs import audit, needs_a_gpu
 
 NETWORKS = {
     "dense, forward": lambda: (mlp(2, 256, 256, 64), (2,)),
@@ -15,7 +15,7 @@ NETWORKS = {
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_a_gpu
 @pytest.mark.parametrize("save", [traced, exported])
 @pytest.mark.parametrize("method", ["exact", "top_k"])
 @pytest.mark.parametrize("name", NETWORKS)

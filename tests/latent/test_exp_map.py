@@ -9,22 +9,22 @@ from torch import nn
 
 from stretchmap.errors import StretchmapError
 from stretchmap.schemas.paths import ExpMapRequest
-from tests.jobs import MODEL
-from tests.latent.running import doubles, network, run, sphere, traced
+from tests.jobs import MODEL, audit
+from tests.latent.models import doubles, network, sphere, traced
 
 
 def round_trip_errors(model, pairs, **fields):
     """How far Exp_p(Log_p(q)) is from q, as a share of ‖q - p‖."""
-    found = [pair.geodesic for pair in run(model, "geodesic", pairs=pairs, **fields).result.paths]
+    found = [pair.geodesic for pair in audit(model, kind="geodesic", pairs=pairs, **fields).result.paths]
     starts, velocities = [pair[0] for pair in pairs], [path.log_map for path in found]
-    shots = run(model, "exp_map", starts=starts, velocities=velocities, **fields).result.paths
+    shots = audit(model, kind="exp_map", starts=starts, velocities=velocities, **fields).result.paths
     assert [shot.length for shot in shots] == pytest.approx([path.length for path in found], rel=1e-3)
     return [math.dist(shot.end, end) / math.dist(start, end) for shot, (start, end) in zip(shots, pairs, strict=True)]
 
 
 def test_exp_follows_a_great_circle_and_stands_still_without_velocity():
     start = [math.pi / 2, 0.0]
-    done = run(traced(sphere, 2), "exp_map", starts=[start] * 2, velocities=[[1.2, 1.6], [0, 0]], samples=9)
+    done = audit(traced(sphere, 2), kind="exp_map", starts=[start] * 2, velocities=[[1.2, 1.6], [0, 0]], samples=9)
     moving, still = done.result.paths
     angles = np.linspace(0, 2, 9)[:, None]
     expected = np.cos(angles) * [1, 0, 0] + np.sin(angles) * [0, 0.8, -0.6]
@@ -54,14 +54,14 @@ def test_exp_undoes_log_on_a_trained_decoder_with_layer_norm():
 
 def test_a_geodesic_refracts_at_a_kink():
     roof = traced(lambda z: torch.cat([z, 2 * z[:, :1].relu()], 1), 2)
-    (path,) = run(roof, "exp_map", starts=[[-1.0, 0.0]], velocities=[[3.0, 4.0]]).result.paths
+    (path,) = audit(roof, kind="exp_map", starts=[[-1.0, 0.0]], velocities=[[3.0, 4.0]]).result.paths
     # Unfolded, the path is straight, and the slope is √5 times as wide as its shadow.
     assert path.end == pytest.approx([2 / math.sqrt(5), 4], abs=0.02)
     assert path.length == pytest.approx(5)
 
 
 def test_a_path_that_leaves_the_image_is_null_with_a_warning():
-    done = run(traced(torch.tanh, 1), "exp_map", starts=[[0.0]] * 2, velocities=[[0.5], [2.0]])
+    done = audit(traced(torch.tanh, 1), kind="exp_map", starts=[[0.0]] * 2, velocities=[[0.5], [2.0]])
     inside, outside = done.result.paths
     assert inside.end == pytest.approx([math.atanh(0.5)], rel=1e-5)
     assert (outside.end, outside.length, outside.points, outside.converged) == (None, None, None, False)
@@ -69,11 +69,11 @@ def test_a_path_that_leaves_the_image_is_null_with_a_warning():
 
 
 def test_a_singular_start_is_named_or_refused():
-    done = run(traced(sphere, 2), "exp_map", starts=[[0.0, 0.0], [1.0, 0.0]], velocities=[[1.0, 0.0]] * 2)
+    done = audit(traced(sphere, 2), kind="exp_map", starts=[[0.0, 0.0], [1.0, 0.0]], velocities=[[1.0, 0.0]] * 2)
     assert [path.converged for path in done.result.paths] == [False, True]
     assert "path 0" in done.warnings["singular_metric"]
     with pytest.raises(StretchmapError, match="3 inputs and only 2 outputs") as caught:
-        run(traced(network(3, 2), 3), "exp_map", starts=[[0, 0, 0]], velocities=[[1, 0, 0]])
+        audit(traced(network(3, 2), 3), kind="exp_map", starts=[[0, 0, 0]], velocities=[[1, 0, 0]])
     assert caught.value.code == "singular_metric"
 
 

@@ -9,7 +9,9 @@ from stretchmap.schemas.metric import Metric
 from stretchmap_worker.analyses.metric import in_metric, refuse_outside_range
 from stretchmap_worker.engine.devices import Room
 from stretchmap_worker.engine.jacobians import Autodiff
-from tests.latent.running import CPU, branch_of, network, run, traced
+from tests.engine.networks import CPU
+from tests.jobs import audit
+from tests.latent.models import branch_of, network, traced
 
 THETA = [0.5, 1.0, 2.0, 4.0, 8.0, 16.0]
 WEIGHTS = {
@@ -117,7 +119,7 @@ def test_a_missing_or_misplaced_dispersion_is_invalid(fields):
 
 def test_geometry_describes_the_weighted_map_and_draws_its_plane():
     decoder, points = network(2, 8, nn.Tanh(), 5, nn.Sigmoid(), gain=20), torch.randn(20, 2)
-    done = run(traced(decoder, 2), "geometry", points={"values": points.tolist()}, metric={"type": "bernoulli"})
+    done = audit(traced(decoder, 2), points={"values": points.tolist()}, metric={"type": "bernoulli"})
     body = decoder[:-1].double()
     logits, slopes = body(points.double()), torch.vmap(torch.func.jacrev(body))(points.double())
     assert logits.max() > 17

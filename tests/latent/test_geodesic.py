@@ -6,20 +6,13 @@ import torch
 from pydantic import ValidationError
 from torch import nn
 
-from stretchmap.errors import StretchmapError
 from stretchmap.schemas.paths import GeodesicRequest
-from tests.jobs import MODEL
-from tests.latent.running import doubles, log_polar, network, run, sphere, traced
+from tests.jobs import MODEL, audit, needs_a_gpu, refusal
+from tests.latent.models import doubles, log_polar, network, sphere, traced
 
 
 def geodesics(function, pairs, **fields):
-    return run(traced(function, len(pairs[0][0])), "geodesic", pairs=pairs, **fields)
-
-
-def refusal(*arguments, **fields):
-    with pytest.raises(StretchmapError) as caught:
-        run(*arguments, **fields)
-    return caught.value
+    return audit(traced(function, len(pairs[0][0])), kind="geodesic", pairs=pairs, **fields)
 
 
 def test_great_circles_on_the_sphere():
@@ -39,7 +32,9 @@ def test_great_circles_on_the_sphere():
     assert {check.status for _, check in done.result.checks} == {"passed"}
     assert not done.warnings
     assert {"paths.png", "speeds.png", "report.html"} <= set(done.files)
-    np.testing.assert_allclose(done.arrays["geodesic_points"][1], done.result.paths[1].geodesic.points, atol=1e-6)
+    np.testing.assert_allclose(
+        done.arrays("paths.npz")["geodesic_points"][1], done.result.paths[1].geodesic.points, atol=1e-6
+    )
     assert (done.updates[-1].done, done.updates[-1].total) == (3, 3)
 
 
@@ -53,7 +48,7 @@ def test_log_polar_coordinates_of_the_plane():
     radii = np.exp(np.linspace(-1, 1, 21))[:-1]
     assert pair.linear.speed_cv == pytest.approx(radii.std() / radii.mean(), rel=1e-9)
     assert pair.spherical is None
-    assert np.isnan(done.arrays["spherical_points"]).all()
+    assert np.isnan(done.arrays("paths.npz")["spherical_points"]).all()
     assert set(done.warnings) == {"no_great_circle", "no_rank_correlation"}
 
 
@@ -147,14 +142,14 @@ def test_pairs_are_drawn_from_points_that_run_through_the_encoder():
     model, data = Autoencoder().eval(), np.random.default_rng(0).normal(size=(5, 5))
     data[2] = np.nan
     fields = {"input": "encoder.0", "preprocess": {"scale": 0.5}}
-    done = run(traced(model, 5), "geodesic", {"x": data}, pair_count=6, **fields)
+    done = audit(traced(model, 5), {"x": data}, kind="geodesic", pair_count=6, **fields)
     assert {pair.rows for pair in done.result.paths} == {(0, 1), (0, 3), (0, 4), (1, 3), (1, 4), (3, 4)}
     latents = model.encoder(torch.tensor(data * 0.5).float()).detach()
     for pair in done.result.paths:
         np.testing.assert_allclose(np.array(pair.geodesic.points)[[0, -1]], latents[list(pair.rows)], atol=1e-6)
     assert "1 reference points" in done.warnings["non_finite"]
     assert "strips.png" in done.files
-    assert "make 6 pairs" in refusal(traced(model, 5), "geodesic", {"x": data}, pair_count=7, **fields).detail
+    assert "make 6 pairs" in refusal(traced(model, 5), {"x": data}, kind="geodesic", pair_count=7, **fields).detail
 
 
 class Conditional(nn.Module):
@@ -164,10 +159,10 @@ class Conditional(nn.Module):
 
 def test_a_condition_is_held_at_the_first_point_or_asked_for():
     model, pairs = traced(Conditional(), 2, 1), [[[0.0, 1.0], [3.0, 5.0]]]
-    done = run(model, "geodesic", {"z": np.eye(2), "scale": [[2.0], [7.0]]}, pairs=pairs)
+    done = audit(model, {"z": np.eye(2), "scale": [[2.0], [7.0]]}, kind="geodesic", pairs=pairs)
     assert done.result.paths[0].geodesic.length == pytest.approx(10)
     assert "held_at_first_point" in done.warnings
-    assert "first of its `points`" in refusal(model, "geodesic", pairs=pairs).detail
+    assert "first of its `points`" in refusal(model, kind="geodesic", pairs=pairs).detail
 
 
 class Branching(nn.Module):
@@ -178,7 +173,11 @@ class Branching(nn.Module):
 
 
 def test_a_path_refracts_where_the_model_takes_another_branch():
-    path = run(torch.jit.script(Branching()), "geodesic", pairs=[[[-1.0, 0.0], [1.0, 3.0]]]).result.paths[0].geodesic
+    path = (
+        audit(torch.jit.script(Branching()), kind="geodesic", pairs=[[[-1.0, 0.0], [1.0, 3.0]]])
+        .result.paths[0]
+        .geodesic
+    )
     assert path.converged
     assert path.length == pytest.approx(5, rel=5e-4)
 
@@ -199,7 +198,7 @@ def test_a_line_through_a_hole_is_null_and_the_geodesic_goes_around():
     assert (pair.linear, pair.length_ratio) == (None, None)
     assert pair.geodesic.length < pair.spherical.length
     assert "non_finite" in done.warnings
-    assert refusal(traced(holed, 2), "geodesic", pairs=[[[-1.0, 0.0], [1.0, 0.0]]]).code == "no_path"
+    assert refusal(traced(holed, 2), kind="geodesic", pairs=[[[-1.0, 0.0], [1.0, 0.0]]]).code == "no_path"
 
 
 PAIR = [[[0.5, 1.0], [1.0, 2.0]]]
@@ -219,7 +218,7 @@ PAIR = [[[0.5, 1.0], [1.0, 2.0]]]
     ],
 )
 def test_refusals(function, fields, code):
-    assert refusal(traced(function, 2), "geodesic", **{"pairs": PAIR, **fields}).code == code
+    assert refusal(traced(function, 2), kind="geodesic", **{"pairs": PAIR, **fields}).code == code
 
 
 @pytest.mark.parametrize(
@@ -240,14 +239,14 @@ def test_invalid_requests(fields, words):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_a_gpu
 def test_a_gpu_finds_the_same_paths():
     model = traced(network(2, 16, nn.Tanh(), 64, nn.Softplus()), 2)
     metric = {"type": "negative_binomial", "dispersion": list(range(1, 65))}
     fields = {"pairs": PAIR, "points": {"normal": {"count": 50}}, "metric": metric}
     on_cpu, on_gpu = (
-        run(model, "geodesic", device=each, **fields).result.paths[0].geodesic for each in ("cpu", "cuda")
+        audit(model, kind="geodesic", device=each, **fields).result.paths[0].geodesic for each in ("cpu", "cuda")
     )
     assert on_gpu.length == pytest.approx(on_cpu.length, rel=1e-5)
-    shot = run(model, "exp_map", device="cuda", starts=PAIR[0][:1], velocities=[on_gpu.log_map], metric=metric)
+    shot = audit(model, kind="exp_map", device="cuda", starts=PAIR[0][:1], velocities=[on_gpu.log_map], metric=metric)
     assert shot.result.paths[0].end == pytest.approx(PAIR[0][1], abs=1e-3)

@@ -16,7 +16,7 @@ from stretchmap_worker.engine.neighbours import NeighbourGraph, distances_to_nea
 from stretchmap_worker.engine.planes import metric_field
 from stretchmap_worker.engine.relaxation import relax
 from stretchmap_worker.engine.tridiagonal import solve_tridiagonal
-from tests.latent.running import doubles, embedding_of, log_polar, network, sphere
+from tests.latent.models import doubles, embedding_of, log_polar, network, sphere
 
 seeds = given(st.integers(0, 2**31))
 quickly = settings(max_examples=6, deadline=None, derandomize=True, database=None)

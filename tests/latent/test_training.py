@@ -4,7 +4,8 @@ from torch import nn
 
 from stretchmap.errors import StretchmapError
 from stretchmap_worker.training import flattening_loss
-from tests.latent.running import network, run, traced
+from tests.jobs import audit
+from tests.latent.models import network, traced
 
 Z = torch.randn(6, 2, generator=torch.Generator().manual_seed(0))
 
@@ -20,7 +21,7 @@ Z = torch.randn(6, 2, generator=torch.Generator().manual_seed(0))
 )
 def test_the_loss_is_the_one_that_an_audit_reports(metric, link):
     decoder, z = network(3, 8, nn.Tanh(), 4, link), torch.cat([Z, Z.flip(0)[:, :1]], 1)
-    flatness = run(traced(decoder, 3), "geometry", points={"values": z.tolist()}, metric=metric).result.flatness
+    flatness = audit(traced(decoder, 3), points={"values": z.tolist()}, metric=metric).result.flatness
     assert flattening_loss(decoder, z, metric).item() == pytest.approx(flatness.loss, rel=1e-4)
     assert flattening_loss(decoder, z, metric, relative=True).item() == pytest.approx(flatness.relative_loss, rel=1e-4)
 

@@ -12,21 +12,21 @@ from stretchmap_worker.analyses.linear_checks import PathVerifier
 from stretchmap_worker.engine.linear_networks import geodesic
 from stretchmap_worker.engine.linear_networks.factors import lift
 from stretchmap_worker.engine.linear_networks.relaxation import relax
-from tests.linear_networks.running import conditioned, run, turn
+from tests.linear_networks.matrices import conditioned, run, turn
 
 START, END = np.array([[4.0, 1], [0, 1]]), np.array([[0.5, -2], [1, 3]])
 
 
 def test_the_factors_are_balanced_multiply_to_the_path_and_travel_its_length():
     job = run(START, END, depth=3)
-    result, (first, second, third) = job.result, job.arrays["factors"].swapaxes(0, 1)
-    assert (result.method, result.converged, job.warnings) == ("numerical", True, {"shortest_found"})
+    result, (first, second, third) = job.result, job.arrays("factors.npz")["factors"].swapaxes(0, 1)
+    assert (result.method, result.converged, set(job.warnings)) == ("numerical", True, {"shortest_found"})
     assert np.array(result.path)[[0, -1]] == pytest.approx(np.array([START, END]))
     assert third @ second @ first == pytest.approx(np.array(result.path))
-    assert job.arrays["times"].tolist() == result.times
+    assert job.arrays("factors.npz")["times"].tolist() == result.times
     assert second.mT @ second == pytest.approx(first @ first.mT)
     assert third.mT @ third == pytest.approx(second @ second.mT)
-    steps = np.linalg.norm(np.diff(job.arrays["factors"].reshape(51, -1), axis=0), axis=1)
+    steps = np.linalg.norm(np.diff(job.arrays("factors.npz")["factors"].reshape(51, -1), axis=0), axis=1)
     assert steps == pytest.approx(result.length / 50, rel=1e-4)
     assert {name for name, check in result.checks if check.status != "passed"} == {"model_jacobian", "model_forward"}
     assert "not proven to be the shortest" in job.files["report.html"].decode()
@@ -40,7 +40,7 @@ def test_the_largest_size_gives_a_small_result_and_reports_progress():
     assert job.result.converged
     assert len(job.result.model_dump_json()) < 100_000
     assert job.result.times == [0, 0.5, 1]
-    assert job.arrays["factors"].shape == (51, 2, 32, 32)
+    assert job.arrays("factors.npz")["factors"].shape == (51, 2, 32, 32)
     done = [each.done for each in job.updates]
     assert done == sorted(done)
     assert done[0] < done[-1] <= job.updates[-1].total
@@ -64,7 +64,7 @@ def test_the_largest_size_gives_a_small_result_and_reports_progress():
     ],
 )
 def test_edge_cases_warn_only_where_there_is_cause(start, end, depth, warnings):
-    assert run(start, end, depth=depth, samples=7).warnings == warnings
+    assert run(start, end, depth=depth, samples=7).warnings.keys() == warnings
 
 
 def test_a_solver_that_runs_out_of_steps_says_so(monkeypatch):

@@ -6,7 +6,7 @@ from scipy.linalg import block_diag, sqrtm
 
 from stretchmap.errors import StretchmapError
 from stretchmap_worker.engine.linear_networks.geodesic import shortest_path
-from tests.linear_networks.running import conditioned, rotation, turn
+from tests.linear_networks.matrices import conditioned, rotation, turn
 
 
 def distance(start, end, depth, seed=0):

@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 
 from stretchmap_worker.engine.linear_networks.geodesic import shortest_path
 from stretchmap_worker.engine.linear_networks.roots import Frames, motion
-from tests.linear_networks.running import conditioned, rotation
+from tests.linear_networks.matrices import conditioned, rotation
 
 
 def operator(x, depth):

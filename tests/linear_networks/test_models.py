@@ -10,7 +10,7 @@ from torch import nn
 from stretchmap.errors import StretchmapError
 from stretchmap_worker.analyses import linear_models
 from stretchmap_worker.engine.linear_networks.chain import read_chain
-from tests.linear_networks.running import conditioned, rotation, run
+from tests.linear_networks.matrices import conditioned, rotation, run
 
 
 def network(weights, bias=False):
@@ -56,7 +56,7 @@ def test_every_format_gives_the_product_of_its_layers(tmp_path, name, shape, bia
     assert result.length == pytest.approx(np.sqrt(2 * np.linalg.norm(second @ first, "nuc")), rel=1e-6)
     assert (result.depth, result.start_model.has_bias, result.end_model, result.weight_line) == (2, bias, None, None)
     assert result.start_model.imbalance == pytest.approx(gap, rel=1e-5)
-    assert job.warnings - {"shortest_found"} == {"unbalanced_model", *["biases_ignored"] * bias}
+    assert job.warnings.keys() - {"shortest_found"} == {"unbalanced_model", *["biases_ignored"] * bias}
     assert {check.status for _, check in result.checks} == {"passed"}
 
 
@@ -70,8 +70,8 @@ def test_the_line_between_balanced_weights_stays_balanced_only_if_their_inner_fr
     assert result.length == pytest.approx(np.sqrt(3 * 1.5), rel=1e-6)
     assert result.weight_line.length == pytest.approx(np.linalg.norm(last - first), rel=1e-6)
     assert result.weight_line.stays_balanced == (inner_seed == 1)
-    assert job.arrays["factors"][0] == pytest.approx(first, abs=1e-5)
-    assert job.arrays["factors"][-1] == pytest.approx(balanced([2, 1.5, 0.5]), abs=1e-5)
+    assert job.arrays("factors.npz")["factors"][0] == pytest.approx(first, abs=1e-5)
+    assert job.arrays("factors.npz")["factors"][-1] == pytest.approx(balanced([2, 1.5, 0.5]), abs=1e-5)
 
 
 def test_models_of_different_depth_need_a_depth(tmp_path):

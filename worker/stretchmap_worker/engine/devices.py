@@ -37,7 +37,8 @@ class Room:
         # Estimates are rough, and the model and the results need room too, so tiles get only a share.
         if device.type == "cuda":
             free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-            share = (free - torch.cuda.memory_allocated(device)) // 2
+            # A tile's points and results pass through main memory, which may be the smaller one.
+            share = min((free - torch.cuda.memory_allocated(device)) // 2, memory_limit // 4)
             return cls(share, share)
         share = min(memory_limit // 4 // torch.get_num_threads(), _MOST_CPU_BYTES)
         return cls(share, min(share, _BEST_CPU_BYTES))
