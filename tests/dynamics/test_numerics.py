@@ -83,6 +83,8 @@ def test_nearness_to_a_boundary():
 def test_rank_statistics_agree_with_scipy_on_ties(seed):
     a, b = np.random.default_rng(seed).integers(0, 6, (2, 50)).astype(float)
     assert rank_correlation(a, a + b) == pytest.approx(stats.spearmanr(a, a + b).statistic)
+    rounded = a * (1 + 1e-9 * b)
+    assert rank_correlation(rounded, b, tie=1e-6) == pytest.approx(stats.spearmanr(a, b).statistic)
     positive = a + b > 6
     wins = stats.mannwhitneyu(a[positive], a[~positive]).statistic
     assert auroc(a, positive) == pytest.approx(wins / positive.sum() / (~positive).sum())

@@ -52,6 +52,19 @@ def test_exp_undoes_log_on_a_trained_decoder_with_layer_norm():
     assert max(round_trip_errors(traced(decoder, 3), pairs, metric={"type": "bernoulli"})) < 1e-3
 
 
+def test_a_log_map_that_would_not_lead_back_comes_with_a_warning():
+    decoder, pairs = traced(network(2, 24, nn.ReLU(), 24, nn.ReLU(), 12, gain=2), 2), torch.randn(2, 2, 2).tolist()
+    warned = []
+    for start, end in pairs:
+        done = audit(decoder, kind="geodesic", pairs=[[start, end]])
+        if (velocity := done.result.paths[0].geodesic.log_map) is not None:
+            (shot,) = audit(decoder, kind="exp_map", starts=[start], velocities=[velocity]).result.paths
+            if shot.end is None or math.dist(shot.end, end) > 0.02 * math.dist(start, end):
+                warned.append("log_map_uncertain" in done.warnings)
+    assert warned
+    assert all(warned)
+
+
 def test_a_geodesic_refracts_at_a_kink():
     roof = traced(lambda z: torch.cat([z, 2 * z[:, :1].relu()], 1), 2)
     (path,) = audit(roof, kind="exp_map", starts=[[-1.0, 0.0]], velocities=[[3.0, 4.0]]).result.paths

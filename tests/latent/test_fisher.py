@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from stretchmap.errors import StretchmapError
 from stretchmap.schemas.metric import Metric
 from stretchmap_worker.analyses.metric import in_metric, refuse_outside_range
 from stretchmap_worker.engine.devices import Room
+from stretchmap_worker.engine.embedding import Embedding
 from stretchmap_worker.engine.jacobians import Autodiff
 from tests.engine.networks import CPU
 from tests.jobs import audit
@@ -115,6 +118,14 @@ def test_dispersions_must_match_the_outputs():
 def test_a_missing_or_misplaced_dispersion_is_invalid(fields):
     with pytest.raises(ValidationError, match="dispersion"):
         Metric(**fields)
+
+
+def test_a_picture_that_fails_leaves_the_result_and_says_so(monkeypatch):
+    monkeypatch.setattr(Embedding, "jacobians", Mock(side_effect=RuntimeError("not positive-definite")))
+    done = audit(traced(network(2, 3), 2), torch.randn(5, 2))
+    assert done.result.samples.analysed == 5
+    assert "metric_ellipses.png" not in done.files
+    assert "RuntimeError" in done.warnings["plot_skipped"]
 
 
 def test_geometry_describes_the_weighted_map_and_draws_its_plane():

@@ -5,10 +5,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.stats import spearmanr
 from torch import nn
 
-from stretchmap_worker.analyses.path_summary import rank_correlation
 from stretchmap_worker.engine.curves import great_circles, measure, polylines, uniform
 from stretchmap_worker.engine.devices import Room
 from stretchmap_worker.engine.geodesics import shortest_paths
@@ -112,13 +110,6 @@ def test_a_route_crosses_between_clusters_that_share_no_neighbours():
     (route,) = NeighbourGraph(embedding_of(sphere, 2), points).routes(ends)
     assert torch.equal(route[[0, -1]], ends[0])
     assert not distances_to_nearest(route[1:-1], points).any()
-
-
-@quickly
-@seeds
-def test_rank_correlation_is_spearmans_with_ties(seed):
-    first, second = np.random.default_rng(seed).integers(0, 6, (2, 20)).astype(float)
-    assert rank_correlation(first, second) == pytest.approx(spearmanr(first, second).statistic)
 
 
 def test_the_field_of_a_conformal_map():

@@ -89,7 +89,7 @@ def test_weights_multiplied_beforehand_count_as_one_layer_with_a_warning(tmp_pat
             return x @ (self[1].weight @ self[0].weight).T
 
     job = run(save(Multiplied(*network(unbalanced(2))), tmp_path / "m.pt"), np.eye(3))
-    assert (job.result.depth, job.warnings) == (1, {"single_layer"})
+    assert (job.result.depth, set(job.warnings)) == (1, {"single_layer"})
 
 
 def test_a_layer_shared_between_positions_is_refused(tmp_path):

@@ -49,7 +49,7 @@ def refuse_what_cannot_fit(limits: Limits, subject: Subject, loads: Sequence[Loa
     branch, method = largest.branch, largest.method
     cheaper = '"probes": 0 and a smaller `top_k`' if method.top_k else '"method": "top_k"'
     if (needed := method.least_bytes(branch)) > memory:
-        raise _too_large(
+        raise too_large(
             f"One point of this {branch.input_dim:,} -> {branch.output_dim:,} map needs about {_gigabytes(needed)} "
             f"with method {method.name}, and a job may use {_gigabytes(memory)}. Use {cheaper}, or a shorter map."
         )
@@ -63,22 +63,25 @@ def refuse_what_cannot_fit(limits: Limits, subject: Subject, loads: Sequence[Loa
     factor_bytes = per_factor * max(count for count, _ in factors)
     if (results := per_point * subject.count + factor_bytes) > memory // 2:
         most = max((memory // 2 - factor_bytes) // per_point, memory // 2 // (per_point + per_factor))
-        raise _too_large(
+        raise too_large(
             f"The results of {subject.count:,} points need about {_gigabytes(results)}, over half of the "
             f"{_gigabytes(memory)} that a job may use. Use at most {most:,} points ({option})."
         )
-    device = subject.map.device.type
-    speed = _FLOPS_PER_SECOND[device] * (limits.threads if device == "cpu" else 1)
     fixed = sum(load.least_seconds for load in loads if load.points)
-    seconds = sum(load.method.flops(load.branch) * load.points for load in loads) / speed
+    seconds = least_seconds(limits, subject, sum(load.method.flops(load.branch) * load.points for load in loads))
     if seconds + fixed > limits.seconds:
         # Real speeds are several times lower than the bound above.
         fitting = int(max(load.points for load in loads) * (limits.seconds / 5 - fixed) / seconds)
         fewer = [f"about {fitting:,} points ({option})"] if fitting > 0 else [] if also else ["a shorter map"]
-        raise _too_large(
+        raise too_large(
             f"This analysis needs at least {seconds + fixed:,.0f} s with method {method.name}, and a job may take "
             f"{limits.seconds:,.0f} s. Use {', or '.join([*fewer, also or cheaper])}."
         )
+
+
+def least_seconds(limits: Limits, subject: Subject, flops: float) -> float:
+    device = subject.map.device.type
+    return flops / (_FLOPS_PER_SECOND[device] * (limits.threads if device == "cpu" else 1))
 
 
 def _bytes_per_point(load: Load) -> int:
@@ -91,5 +94,5 @@ def _gigabytes(size: int) -> str:
     return f"{size / 1e9:.3g} GB"
 
 
-def _too_large(detail: str) -> StretchmapError:
+def too_large(detail: str) -> StretchmapError:
     return StretchmapError("limit_exceeded", detail)

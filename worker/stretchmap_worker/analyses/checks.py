@@ -57,7 +57,7 @@ class Verifier:
 
     def checks(self) -> Checks:
         if not self._probes:
-            nothing = _skipped("No point has a finite output and Jacobian.")
+            nothing = skipped("No point has a finite output and Jacobian.")
             return Checks(forward=nothing, derivative=nothing, deterministic=nothing)
         try:
             testimonies = [self._ask(probe) for probe in self._probes]
@@ -71,7 +71,7 @@ class Verifier:
 
     def derivative_checks(self) -> Checks:
         """For a variant of the map, whose outputs no runtime knows. The map's own checks vouch for its graph."""
-        elsewhere = _skipped("Verified on the map itself.")
+        elsewhere = skipped("Verified on the map itself.")
         derivative = self._derivative() if self._probes else elsewhere
         return Checks(forward=elsewhere, derivative=derivative, deterministic=elsewhere)
 
@@ -122,7 +122,7 @@ class Verifier:
         if not gaps:
             message = f"The outputs could not be compared with those of {runtime}: {why_not}."
             self.notices.append(Notice("check_skipped", message))
-            return _skipped(message)
+            return skipped(message)
         return _verdict(
             gaps,
             f"The tensor {subject.referee.subject} was compared with that of {runtime}.",
@@ -136,7 +136,7 @@ class Verifier:
         except RuntimeError as error:
             message = f"The Jacobians could not be compared with float64 autograd's: {cause_of(error)}."
             self.notices.append(Notice("check_skipped", message))
-            return _skipped(message)
+            return skipped(message)
 
     def _against_the_oracle(self) -> Check:
         dtype, gaps = self._subject.map.dtype, []
@@ -219,7 +219,7 @@ def _verdict(gaps: Sequence[_Gap], compared: str, fault: str, remedy: str) -> Ch
     return Check(status="passed", error=worst.error, tolerance=worst.tolerance, points=len(gaps), detail=compared)
 
 
-def _skipped(reason: str) -> Check:
+def skipped(reason: str) -> Check:
     return Check(status="skipped", error=None, tolerance=None, points=0, detail=reason)
 
 

@@ -18,7 +18,7 @@ from stretchmap_worker.analyses.surface import Surface, about_held_tensors, inpu
 from stretchmap_worker.analyses.sweep import verify
 from stretchmap_worker.engine.curves import LENGTH_TOLERANCE, Measured, great_circles, measure, polylines, uniform
 from stretchmap_worker.engine.devices import Room
-from stretchmap_worker.engine.geodesics import TOLERANCE, Geodesic, log_maps, shortest_paths
+from stretchmap_worker.engine.geodesics import SETTLED, TOLERANCE, Geodesic, LogMap, log_maps, shortest_paths
 from stretchmap_worker.engine.measures import Floats
 from stretchmap_worker.engine.neighbours import NeighbourGraph, distances_to_nearest
 from stretchmap_worker.protocol import Analyse, Analysed, Progressed, Update
@@ -48,6 +48,7 @@ class _Pair:
     traced: dict[str, _Traced | None]
     has_great_circle: bool
     is_regular: bool
+    log_map: LogMap | None
 
 
 def analyse_geodesic(job: Analyse, request: GeodesicRequest, send: Callable[[Update], None]) -> Analysed:
@@ -160,7 +161,7 @@ class _Tracer:
                 length_ratio=length_ratio(linear.path if linear else None, shortest),
             )
             traced = {"geodesic": geodesic, "linear": linear, "spherical": spherical}
-            pairs.append(_Pair(result, traced, row in round_about, regular[row]))
+            pairs.append(_Pair(result, traced, row in round_about, regular[row], velocities.get(row)))
         return pairs
 
     def _trace(self, points: Tensor, measured: Measured) -> _Traced | None:
@@ -178,14 +179,14 @@ class _Tracer:
         return _Traced(path, points, chords * len(chords), measured.error <= 3 * LENGTH_TOLERANCE and not is_drowned)
 
 
-def _described(path: Path, found: Geodesic, velocity: Tensor | None) -> GeodesicPath:
+def _described(path: Path, found: Geodesic, log_map: LogMap | None) -> GeodesicPath:
     return GeodesicPath(
         **dict(path),
         converged=found.converged,
         iterations=found.iterations,
         residual=found.residual if math.isfinite(found.residual) else None,
         grid_error=found.grid_error,
-        log_map=velocity.tolist() if velocity is not None and velocity.isfinite().all() else None,
+        log_map=log_map.velocity.tolist() if log_map and log_map.velocity.isfinite().all() else None,
     )
 
 
@@ -229,6 +230,13 @@ def _about_paths(pairs: Sequence[_Pair]) -> list[Notice]:
             [any(each and not each.is_settled for each in pair.traced.values()) for pair in pairs],
             "For {paths}, a length did not settle to 0.1% as its grid was refined: the map is very rough there, or the "
             "output changes by little more than its rounding.",
+        ),
+        *notice_for(
+            "log_map_uncertain",
+            [bool(pair.log_map and not pair.log_map.is_settled) for pair in pairs],
+            f"For {{paths}}, log_map did not settle to {SETTLED:.1%} as its grid was refined, as happens at ReLU kinks "
+            "and along latents that the decoder nearly ignores. An exp_map from it can miss the end by more than the "
+            "distance between the ends. The geodesic's length and points are not affected.",
         ),
         *notice_for(
             "singular_metric",

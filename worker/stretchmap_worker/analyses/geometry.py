@@ -46,7 +46,7 @@ def analyse_geometry(job: Analyse, request: GeometryRequest, send: Callable[[Upd
     aligned = report.add_alignment()
     report.add_field(aligned)
     result = report.finished()
-    plots = report.plots if request.steps else report.plots | landscape_plots(subject, result)
+    plots = report.plots | landscape_plots(subject, result)
     return Analysed(result=result, artifacts=write_artifacts(job.output, request, result, plots, report.archives))
 
 

@@ -1,11 +1,10 @@
 """Pictures of the metric over a two-dimensional input space."""
 
 import math
-import traceback
 
 import numpy as np
 
-from stretchmap.errors import StretchmapError
+from stretchmap.errors import Notice, StretchmapError
 from stretchmap.schemas.points import GridPoints
 from stretchmap.schemas.results import GeometryResult
 from stretchmap_worker.analyses.subject import Subject
@@ -24,14 +23,15 @@ _MEMORY_BYTES = 1 << 29
 
 
 def landscape_plots(subject: Subject, result: GeometryResult) -> dict[str, bytes]:
-    """Empty unless the map's input has two values. It never raises."""
-    if result.map.input_dim != 2 or getattr(subject.request, "steps", None):
+    """Empty unless the map's input has two values. If they cannot be drawn, the result gets a warning."""
+    if result.map.input_dim != 2 or result.map.steps:
         return {}
     try:
         return _plots(subject, result)
-    except Exception:
+    except Exception as error:
         # The grid goes where the points do not, and the model may fail there. The result stands without pictures.
-        traceback.print_exc()
+        message = f"The metric could not be drawn between the points ({type(error).__name__}). No number is affected."
+        result.warnings.append(Notice("plot_skipped", message))
         return {}
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from stretchmap.errors import Notice, StretchmapError
 from stretchmap.schemas.results import Check
+from stretchmap_worker.analyses.checks import skipped
 from stretchmap_worker.engine.linear_networks.definition import measured_length
 from stretchmap_worker.engine.linear_networks.factors import Lift, imbalance, product
 from stretchmap_worker.engine.linear_networks.geodesic import Geodesic
@@ -26,10 +27,6 @@ def verdict(
             f"could be wrong. {remedy}",
         )
     return Check(status="passed", error=error, tolerance=tolerance, points=points, detail=compared)
-
-
-def skipped(reason: str) -> Check:
-    return Check(status="skipped", error=None, tolerance=None, points=0, detail=reason)
 
 
 class PathVerifier:

@@ -1,6 +1,6 @@
 """Refuses, before any work, paths that cannot fit the job's memory, time or answer."""
 
-from stretchmap.errors import StretchmapError
+from stretchmap_worker.analyses.budget import least_seconds, too_large
 from stretchmap_worker.analyses.subject import Subject
 from stretchmap_worker.engine.geodesics import FEWEST_SEGMENTS, MOST_SEGMENTS
 from stretchmap_worker.engine.methods import Method
@@ -11,27 +11,25 @@ MOST_INPUTS = 1024
 MOST_REFERENCE_POINTS = 100_000
 # About 25 MB of JSON.
 MOST_NUMBERS = 2_000_000
-# Far more than a core or a GPU sustains, and as few Jacobians as a path can take: what could finish is not refused.
-_FLOPS_PER_SECOND = {"cpu": 1.5e11, "cuda": 6e13}
+# As few as a path can take, so that nothing is refused that could have finished.
 _FEWEST_JACOBIANS = 64
 
 
 def refuse_too_many(limits: Limits, subject: Subject, paths: int, points_each: int) -> None:
     branch = subject.map.first.branch
-    d, device = branch.input_dim, subject.map.device.type
+    d = branch.input_dim
     if d > MOST_INPUTS:
-        raise _too_large(
+        raise too_large(
             f"The map's input {subject.map.first.input!r} has {d:,} values, and paths can have {MOST_INPUTS:,}. "
             "Set `input` to the latent tensor."
         )
     if (numbers := paths * points_each * d) > MOST_NUMBERS:
-        raise _too_large(
+        raise too_large(
             f"The points of these paths would be {numbers:,} numbers, and the limit is {MOST_NUMBERS:,}. "
             "Ask for fewer paths or `samples`."
         )
-    speed = _FLOPS_PER_SECOND[device] * (limits.threads if device == "cpu" else 1)
-    if (seconds := paths * _FEWEST_JACOBIANS * Method().flops(branch) / speed) > limits.seconds:
-        raise _too_large(
+    if (seconds := least_seconds(limits, subject, paths * _FEWEST_JACOBIANS * Method().flops(branch))) > limits.seconds:
+        raise too_large(
             f"These paths need at least {seconds:,.0f} s, and a job may take {limits.seconds:,.0f} s. "
             "Ask for fewer, or choose a shorter map."
         )
@@ -41,9 +39,7 @@ def refuse_too_many(limits: Limits, subject: Subject, paths: int, points_each: i
 def refuse_too_many_references(limits: Limits, subject: Subject) -> None:
     most = min(MOST_REFERENCE_POINTS, limits.memory_bytes // (8 * 8 * subject.map.first.branch.input_dim))
     if subject.count > most:
-        raise _too_large(
-            f"There are {subject.count:,} reference points, and the limit is {most:,}. Set `points.limit`."
-        )
+        raise too_large(f"There are {subject.count:,} reference points, and the limit is {most:,}. Set `points.limit`.")
 
 
 def finest_grid(limits: Limits, subject: Subject) -> int:
@@ -58,11 +54,7 @@ def finest_grid(limits: Limits, subject: Subject) -> int:
 
 def _refuse_memory(limits: Limits, needed: int) -> None:
     if needed > limits.memory_bytes // 2:
-        raise _too_large(
+        raise too_large(
             f"One path needs about {needed / 1e9:.3g} GB, over half of the {limits.memory_bytes / 1e9:.3g} GB that "
             "a job may use. Choose an earlier, smaller `output`, or have the worker's memory limit raised."
         )
-
-
-def _too_large(detail: str) -> StretchmapError:
-    return StretchmapError("limit_exceeded", detail)

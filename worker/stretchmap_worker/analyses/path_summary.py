@@ -10,7 +10,7 @@ from stretchmap.errors import Notice
 from stretchmap.schemas.paths import PairPaths, Path, PathSummary
 from stretchmap.schemas.results import Summary
 from stretchmap_worker.analyses.summaries import summarise
-from stretchmap_worker.engine.measures import Floats
+from stretchmap_worker.engine.inference import rank_correlation
 
 _LISTED = 8
 # Distances that agree to this share differ by rounding alone, and tie.
@@ -26,18 +26,12 @@ def summarise_paths(pairs: Sequence[PairPaths]) -> PathSummary:
         spherical_length_ratio=_summary(length_ratio(pair.spherical, pair.geodesic) for pair in pairs),
         linear_speed_cv=_summary(pair.linear.speed_cv for pair in pairs if pair.linear),
         spherical_speed_cv=_summary(pair.spherical.speed_cv for pair in pairs if pair.spherical),
-        rank_correlation=rank_correlation(*distances.T) if len(distances) >= 3 else None,
+        rank_correlation=rank_correlation(distances[:, 0], distances[:, 1], _TIE) if len(distances) >= 3 else None,
     )
 
 
 def length_ratio(path: Path | None, geodesic: Path | None) -> float | None:
     return path.length / geodesic.length if path and geodesic and geodesic.length else None
-
-
-def rank_correlation(first: Floats, second: Floats) -> float | None:
-    """Spearman's: Pearson's correlation of the ranks, where ties share their mean rank. None if either is constant."""
-    ranks = [_ranks(each) for each in (first, second)]
-    return float(np.corrcoef(ranks[0], ranks[1])[0, 1]) if all(np.ptp(each) for each in ranks) else None
 
 
 def notice_for(code: str, affected: Sequence[bool], message: str) -> list[Notice]:
@@ -55,14 +49,6 @@ def listed(points: Tensor) -> list[list[float]]:
         return rows
     decimals = 7 - math.floor(math.log10(extent))
     return [rows[0], *([round(value, decimals) for value in row] for row in rows[1:-1]), rows[-1]]
-
-
-def _ranks(values: Floats) -> Floats:
-    order = values.argsort()
-    groups = np.concatenate([[0], np.diff(values[order]) > _TIE * values[order][1:]]).cumsum()
-    ranks = np.empty(len(values))
-    ranks[order] = (np.bincount(groups, np.arange(len(values))) / np.bincount(groups))[groups]
-    return ranks
 
 
 def _summary(values: Iterable[float | None]) -> Summary | None:

@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from stretchmap_worker.engine import fisher
 from stretchmap_worker.engine.fisher import Family
-from stretchmap_worker.engine.graph import Program, add_node, example, is_constant
+from stretchmap_worker.engine.graph import Program, add_node, example, is_constant, packet_of
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ _SOFTMAXES = {aten._softmax.default, aten._safe_softmax.default}
 
 def in_fisher_coordinates(program: Program, family: Family, dispersion: float | Sequence[float] | None) -> Program:
     """The program followed by φ, so that its Jacobian is W^½ J."""
-    copy = Program.between(program.inputs, program.outputs)
+    copy = program.copy()
     means, graph = copy.outputs[0], copy.graph
 
     def apply(operator: Any, *arguments: Any) -> Node:
@@ -51,19 +51,15 @@ def is_always_in_range(program: Program, family: Family) -> bool:
     """Whether the graph's last operators can only give means of the family."""
     means = program.outputs[0]
     if family == "categorical":
-        while _packet(means) in _MOVES:
+        while packet_of(means) in _MOVES:
             means = means.all_input_nodes[0]
         return means.target in _SOFTMAXES
     return _has_logits(means) if family == "bernoulli" else _has_logs(means)
 
 
-def _packet(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def _sources(node: Node) -> list[Node]:
     """The nodes whose entries this one only rearranges."""
-    if _packet(node) in _MOVES | _PICKS:
+    if packet_of(node) in _MOVES | _PICKS:
         return node.all_input_nodes[:1]
     return node.all_input_nodes if node.target is aten.cat.default else []
 

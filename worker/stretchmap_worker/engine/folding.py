@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from stretchmap_worker.engine.graph import Program, add_node, example, is_constant
+from stretchmap_worker.engine.graph import Program, add_node, example, is_constant, packet_of
 
 aten = torch.ops.aten
 
@@ -12,7 +12,7 @@ aten = torch.ops.aten
 def scale_and_shift(node: Node) -> tuple[Node, Tensor, Tensor] | None:
     """(x, a, b) if the node is a x + b entry by entry, with constant a and b (given in float64)."""
     computed = [each for each in node.args if isinstance(each, Node) and not is_constant(each)]
-    operator = getattr(node.target, "overloadpacket", None)
+    operator = packet_of(node)
     if len(computed) != 1 or node.kwargs or operator not in (aten.add, aten.sub, aten.mul, aten.div):
         return None
     (x,), first = computed, node.args[0] is computed[0]
@@ -32,13 +32,11 @@ def scale_and_shift(node: Node) -> tuple[Node, Tensor, Tensor] | None:
 
 def fold_scales(program: Program) -> Program:
     """The same function, with fewer passes over each tangent."""
-    graph = Graph()
-    graph.output(graph.graph_copy(program.graph, {}))
-    for layer in list(graph.nodes):
+    folded = program.copy()
+    for layer in folded.steps:
         if (parts := _weight_and_bias(layer)) is not None:
             _fold_into(layer, *parts)
-    folded = Program(graph)
-    return Program.between(folded.inputs, folded.outputs)
+    return folded.copy()
 
 
 def _weight_and_bias(node: Node) -> tuple[Tensor, Tensor | None] | None:

@@ -33,6 +33,8 @@ _POLISH_AIM, _POLISH_STEPS, _POLISH_DAMPING = 1e-6, 15, 1e-6
 FIRST_SEGMENTS, _ROUTE_SEGMENTS, _CAREFUL_SEGMENTS = 8, 16, 64
 # Another start's path must be shorter by this share to replace one that converged.
 _CLEAR_GAIN = 2e-3
+# On trained decoders, Exp came back to within about 1% wherever refining moved the velocity by less than this share.
+SETTLED = 2e-3
 
 
 @dataclass(frozen=True)
@@ -91,17 +93,25 @@ def shortest_paths(
     return [_at_most_straight(embedding, *each) for each in zip(found, ends, straight, strict=True)]
 
 
-def log_maps(embedding: Embedding, paths: Sequence[Geodesic]) -> list[Tensor]:
-    """The velocity [d] at the start of each path, where the Jacobian must have full column rank.
+@dataclass(frozen=True)
+class LogMap:
+    velocity: Tensor
+    """[d], at the start."""
+    is_settled: bool
+    """Whether a finer grid gave nearly the same."""
+
+
+def log_maps(embedding: Embedding, paths: Sequence[Geodesic]) -> list[LogMap]:
+    """Of paths at whose start the Jacobian has full column rank.
 
     Exp can magnify its error a thousandfold. So where the map is smooth, the path is solved closely on its own grid
     and on one twice as fine, and the error of second order is taken out by Richardson's rule.
     """
-    found: dict[int, Tensor] = {}
+    found: dict[int, LogMap] = {}
     for points in {len(path.nodes) for path in paths}:
         rows = torch.tensor([row for row, path in enumerate(paths) if len(path.nodes) == points])
         nodes = torch.stack([paths[row].nodes for row in rows])
-        velocities = _first_velocities(embedding, nodes)
+        velocities, settled = _first_velocities(embedding, nodes), torch.zeros(len(rows), dtype=torch.bool)
         smooth = torch.tensor([paths[row].is_smooth for row in rows]).nonzero()[:, 0]
         if len(smooth):
             damping = nodes.new_full((len(smooth),), _POLISH_DAMPING)
@@ -112,8 +122,10 @@ def log_maps(embedding: Embedding, paths: Sequence[Geodesic]) -> list[Tensor]:
             lengths = nodes.new_tensor([paths[row].measured.length for row in rows[smooth]])
             stayed = (fine.chord_lengths - lengths).abs() <= _GRID_AIM * lengths
             is_exact = coarse.residuals.maximum(fine.residuals)[:, None] <= _RESIDUAL_AIM / 10
-            velocities[smooth[stayed]] = (second + is_exact * (second - first) / 3)[stayed]
-        found |= dict(zip(rows.tolist(), velocities, strict=True))
+            refined = second + is_exact * (second - first) / 3
+            settled[smooth] = stayed & ((refined - velocities[smooth]).norm(dim=1) <= SETTLED * refined.norm(dim=1))
+            velocities[smooth[stayed]] = refined[stayed]
+        found |= dict(zip(rows.tolist(), map(LogMap, velocities, settled.tolist()), strict=True))
     return [found[row] for row in range(len(paths))]
 
 

@@ -33,6 +33,11 @@ def is_real(node: Node) -> bool:
     return any(each.is_floating_point() or each.is_complex() for each in examples(node))
 
 
+def packet_of(node: Node) -> Any:
+    """The node's operator without its overload, such as `aten.add`; None for any other node."""
+    return getattr(node.target, "overloadpacket", None)
+
+
 def scope_of(node: Node, kind: str) -> int | None:
     """Which use of the scope `kind` the node was recorded in, if any."""
     use: int | None = node.meta["scopes"].get(kind)
@@ -96,6 +101,10 @@ class Program:
                 copies[node].meta["example"] = example(node) if is_constant(node) else _hollow(node)
         graph.output([copies[node] for node in outputs])
         return cls(graph)
+
+    def copy(self) -> "Program":
+        """One whose graph may be edited. Call it again afterwards, to take in the edits and drop what is left over."""
+        return self.between(self.inputs, next(iter(reversed(self.graph.nodes))).args[0])
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Program":
         """The same program with every floating-point constant and cast in `dtype`, on `device`."""

@@ -8,16 +8,18 @@ from numpy.typing import NDArray
 from stretchmap_worker.engine.measures import Floats
 
 
-def ranks(values: Floats) -> Floats:
-    """From 1; equal values share the mean of their ranks."""
-    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
+def ranks(values: Floats, tie: float = 0.0) -> Floats:
+    """From 1. Values that are equal, or within the share `tie` of the next, have the mean of their ranks."""
+    distinct, groups = np.unique(values, return_inverse=True)
+    groups = np.concatenate([[0], np.diff(distinct) > tie * np.abs(distinct[1:])]).cumsum()[groups]
+    counts = np.bincount(groups)
     shared: Floats = (np.cumsum(counts) - (counts - 1) / 2)[groups]
     return shared
 
 
-def rank_correlation(first: Floats, second: Floats) -> float | None:
+def rank_correlation(first: Floats, second: Floats, tie: float = 0.0) -> float | None:
     """Spearman's; None when either is constant."""
-    a, b = (ranks(each) - (len(each) + 1) / 2 for each in (first, second))
+    a, b = (ranks(each, tie) - (len(each) + 1) / 2 for each in (first, second))
     size = math.sqrt((a @ a) * (b @ b))
     return float(np.clip(a @ b / size, -1, 1)) if size else None
 

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from stretchmap_worker.engine.folding import fold_scales
-from stretchmap_worker.engine.graph import Program, add_node, ancestors, example, is_constant
+from stretchmap_worker.engine.graph import Program, add_node, ancestors, example, is_constant, packet_of
 
 aten = torch.ops.aten
 
@@ -16,13 +16,11 @@ _ARITHMETIC = {aten.add, aten.mul, aten.div, aten.erf}
 
 
 def streamlined(program: Program) -> Program:
-    graph = Graph()
-    graph.output(graph.graph_copy(program.graph, {}))
-    for erf in graph.find_nodes(op="call_function", target=aten.erf.default):
+    edited = program.copy()
+    for erf in edited.graph.find_nodes(op="call_function", target=aten.erf.default):
         _restore_gelu(erf)
-    _unbind_selections(graph)
-    whole = Program(graph)
-    return fold_scales(Program.between(whole.inputs, whole.outputs))
+    _unbind_selections(edited.graph)
+    return fold_scales(edited)
 
 
 def _restore_gelu(erf: Node) -> None:
@@ -43,8 +41,7 @@ def _restore_gelu(erf: Node) -> None:
 def _is_scalar_function(end: Node, x: Node) -> bool:
     between = ancestors([end], stop=[x]) - {x}
     is_arithmetic = all(
-        example(node).numel() == 1 if is_constant(node) else getattr(node.target, "overloadpacket", 0) in _ARITHMETIC
-        for node in between
+        example(node).numel() == 1 if is_constant(node) else packet_of(node) in _ARITHMETIC for node in between
     )
     return is_arithmetic and example(end).shape == example(x).shape
 

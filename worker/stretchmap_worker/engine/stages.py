@@ -19,6 +19,7 @@ from stretchmap_worker.engine.graph import (
     examples,
     is_constant,
     is_real,
+    packet_of,
     scope_of,
 )
 from stretchmap_worker.engine.layers import depths, layer_input
@@ -107,12 +108,14 @@ def _after_activation(products: Sequence[Node], gates: Sequence[Node]) -> Node:
 
 
 def _is_pointwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or _packet(node) in _UNTAGGED
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet_of(node) in _UNTAGGED
 
 
 def _is_activation(node: Node) -> bool:
     computed = [each for each in node.args if isinstance(each, Node) and not is_constant(each)]
-    return _is_pointwise(node) and _packet(node) not in _LINEAR and (_packet(node) not in _SCALES or len(computed) > 1)
+    return (
+        _is_pointwise(node) and packet_of(node) not in _LINEAR and (packet_of(node) not in _SCALES or len(computed) > 1)
+    )
 
 
 def _is_plain(node: Node) -> bool:
@@ -125,7 +128,3 @@ def _is_view(node: Node) -> bool:
 
 def _is_rearranged(node: Node) -> bool:
     return _is_view(node) and examples(node.all_input_nodes[0])[0].numel() == example(node).numel()
-
-
-def _packet(node: Node) -> object:
-    return getattr(node.target, "overloadpacket", None)

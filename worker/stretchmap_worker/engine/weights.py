@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from stretchmap.errors import Notice, StretchmapError
 from stretchmap_worker.engine.branch import Branch
-from stretchmap_worker.engine.graph import Program, add_node, ancestors, descendants, example, scope_of
+from stretchmap_worker.engine.graph import add_node, ancestors, descendants, example, scope_of
 from stretchmap_worker.engine.layers import PRODUCTS, layer_input
 
 aten = torch.ops.aten
@@ -65,7 +65,7 @@ def refuse_fixed_weights(branch: Branch) -> None:
 
 def _with_weights(branch: Branch, change: Callable[[Tensor], Tensor]) -> Branch:
     refuse_fixed_weights(branch)
-    program = Program.between(branch.function.inputs, branch.function.outputs)
+    program = branch.function.copy()
     # Each step of a recurrent layer has its own view of one weight, and they should share one copy.
     changed: dict[tuple[object, ...], Tensor] = {}
     for node in program.steps:
@@ -80,7 +80,7 @@ def _with_weights(branch: Branch, change: Callable[[Tensor], Tensor]) -> Branch:
             changed[key] = change(_without_repeats(weight, node)).expand(weight.shape)
         with program.graph.inserting_before(node):
             node.update_arg(position, add_node(program.graph, "get_attr", "changed_weight", (), changed[key]))
-    return replace(branch, function=Program.between(program.inputs, program.outputs))
+    return replace(branch, function=program.copy())
 
 
 def _without_repeats(weight: Tensor, layer: Node) -> Tensor:

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from stretchmap_worker.engine.dense.activations import FUSED, Elementwise
 from stretchmap_worker.engine.dense.steps import Affine, Dense, LayerNorm, Rule, Step, residual
 from stretchmap_worker.engine.folding import fold_scales, scale_and_shift
-from stretchmap_worker.engine.graph import Program, add_node, ancestors, example, examples, is_constant
+from stretchmap_worker.engine.graph import Program, add_node, ancestors, example, examples, is_constant, packet_of
 
 aten = torch.ops.aten
 
@@ -60,7 +60,7 @@ class _Flattener:
         return Program.between([self._rows[x]], [self._rows[node] for node in program.outputs])
 
     def _row(self, node: Node) -> Node:
-        packet = getattr(node.target, "overloadpacket", None)
+        packet = packet_of(node)
         computed = [each for each in node.all_input_nodes if not is_constant(each)]
         if not computed:
             raise _NotDenseError
