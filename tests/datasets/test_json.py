@@ -46,7 +46,7 @@ def test_fields_that_hold_lists_are_arrays(upload):
 def test_null_and_absent_values_are_nan_with_a_warning(upload):
     dataset = upload('[{"a": 1, "b": null}, {"b": 2}, {"a": NaN, "b": Infinity}]')
     assert_array_equal(points(dataset), [[1, np.nan], [np.nan, 2], [np.nan, np.inf]])
-    assert codes(dataset.notices) == ["missing_values"]
+    assert codes(dataset.notices) == ["assumed_columns", "missing_values"]
 
 
 @pytest.mark.parametrize("block", [1, 1 << 16])

@@ -29,8 +29,8 @@ def test_columns_of_every_kind(upload):
 def test_nulls_are_nan_with_a_warning(upload):
     dataset = upload(parquet({"a": [1, 2, None], "b": [True, None, False]}, row_group_size=2))
     assert_array_equal(points(dataset), [[1, 1], [2, np.nan], [np.nan, 0]])
-    assert codes(dataset.notices) == ["missing_values"]
-    assert "row 3, column 'a'" in dataset.notices[0].message
+    assert codes(dataset.notices) == ["assumed_columns", "missing_values"]
+    assert "row 3, column 'a'" in dataset.notices[1].message
 
 
 def test_columns_that_hold_lists_are_arrays(upload):

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from stretchmap_worker.datasets import delimited, prepare
-from tests.datasets.files import codes, points, refused, whole
+from tests.datasets.files import codes, parquet, points, refused, whole
 
 VALUES = [[14.23, -0.5, 1065], [13.2, 2.25, 980], [12.0, 3.0, 1185.5]]
 BODY = "14.23,-0.5,1065\n13.2,2.25,980\n12.0,3.0,1185.5\n"
@@ -69,8 +69,9 @@ def test_every_way_to_save_a_table_gives_the_same_points(upload, monkeypatch, na
     text, notices = SAME[name]
     dataset = upload(text)
     assert points(dataset).tolist() == VALUES
-    assert codes(dataset.notices) == notices
-    if "b" in text.replace("batch", "").replace("Batch", ""):
+    named = "b" in text.replace("batch", "").replace("Batch", "")
+    assert codes(dataset.notices) == notices + ["assumed_columns"] * named
+    if named:
         assert points(dataset, columns=["c", "a"]).tolist() == [[row[2], row[0]] for row in VALUES]
 
 
@@ -123,8 +124,8 @@ def test_one_plain_number_settles_the_decimal_mark_however_late(upload, monkeypa
 def test_a_missing_value_is_nan_with_a_warning(upload, blank, header):
     dataset = upload(header + BODY.replace("-0.5", blank))
     assert_array_equal(points(dataset), [[14.23, np.nan, 1065], *VALUES[1:]])
-    assert codes(dataset.notices) == ["missing_values"]
-    assert f"row {2 if header else 1}, column 2" in dataset.notices[0].message
+    assert dataset.notices[-1].code == "missing_values"
+    assert f"row {2 if header else 1}, column 2" in dataset.notices[-1].message
 
 
 @pytest.mark.parametrize(
@@ -163,6 +164,19 @@ def test_columns_keep_their_kinds(upload):
 def test_an_accent_is_the_same_however_it_was_typed(upload):
     dataset = upload("varie\u0301te\u0301,x\nros\u00e9,1\nrose\u0301,2\n")
     assert dataset.labels("vari\u00e9t\u00e9").tolist() == ["ros\u00e9", "ros\u00e9"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["hue,y,ash\n1,0,2\n", '[{"hue": 1, "y": 0, "ash": 2}]', parquet({"hue": [1], "y": [0], "ash": [2]})],
+    ids=["csv", "json", "parquet"],
+)
+def test_the_order_of_named_columns_is_told_unless_it_was_given(upload, content):
+    dataset = upload(content)
+    assert (points(dataset, columns=["ash", "hue"]).tolist(), dataset.notices) == ([[2, 1]], [])
+    assert points(dataset, labels="y").tolist() == [[1, 2]]
+    assert codes(dataset.notices) == ["assumed_columns"]
+    assert "'hue', 'ash', in the file's order" in dataset.notices[0].message
 
 
 def test_positions_and_names_that_could_mislead(upload):

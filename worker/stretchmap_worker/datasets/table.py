@@ -120,8 +120,12 @@ class Table:
             raise invalid(" ".join(["No column of numbers is left to use as features.", *(n.message for n in notices)]))
         for position in positions:
             self._require_numbers(position)
-        explanation = [f"The features are the columns {listing(self.columns[at].name for at in positions)}."]
-        explanation += [notice.message for notice in notices]
+        used = f"The features are the columns {listing(self.columns[at].name for at in positions)}"
+        explanation = [f"{used}.", *(notice.message for notice in notices)]
+        # A model does not know its features' names, so nothing else can show that they come in another order.
+        if keys is None and len(positions) > 1 and not all(self.columns[at].name.isdecimal() for at in positions):
+            message = f"{used}, in the file's order. Give `points.columns` to confirm or change that."
+            notices.append(Notice("assumed_columns", message))
         if self._counts_rows(positions[0]):
             explanation.append(f"{quoted(self.columns[positions[0]].name)} counts the rows, like an index.")
         rows = FeatureRows(self.values, positions, self._dtype(positions), " ".join(explanation))
