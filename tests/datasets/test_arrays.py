@@ -62,6 +62,7 @@ def test_a_cut_short_file_is_refused_wherever_it_ends(upload, data):
         (pt({"x": Fraction(1, 2)}), "pickled objects"),
         (pt(T * 1j), "complex64"),
         (pt(T.to_sparse()), "sparse"),
+        (pt(T.to("meta")), "no values"),
         (gzip.compress(b"1,2\n"), "not as a zip"),
         (zipped({"[Content_Types].xml": ""}), "CSV"),
         (zipped({"m/data.pkl": "", "m/constants.pkl": ""}), "a model"),
@@ -83,6 +84,23 @@ def test_unusable_files_are_refused_with_the_cause(upload, data, cause):
 def test_expansion_is_limited(upload, data):
     with refused("limit_exceeded", "1,000"):
         upload(data, limit=1000)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pt(torch.zeros(1, 1).expand(1000, 50)),
+        pt(torch.zeros(1, 1).expand(1000, 50), _use_new_zipfile_serialization=False),
+        pt([torch.zeros(1).expand(10_000)] * 5),
+        parquet({"a": np.zeros(25_000)}),
+        parquet({"a": np.zeros((5000, 5)).tolist()}),
+    ],
+    ids=["view", "view in the old format", "list of views", "parquet", "parquet lists"],
+)
+def test_a_small_file_that_states_a_size_past_the_limit_is_refused_by_that_size(upload, data):
+    with refused("limit_exceeded", "200,000 bytes", "limit is 20,000", "STRETCHMAP_MAX_UNPACKED_SIZE"):
+        upload(data, limit=20_000)
+    assert not points(upload(data, limit=210_000)).any()
 
 
 def test_the_points_are_never_guessed_silently(upload):

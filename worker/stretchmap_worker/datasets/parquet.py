@@ -1,10 +1,12 @@
 """Parquet tables, streamed. A column with a list in each row becomes an array."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from stretchmap.errors import StretchmapError
 from stretchmap_worker.datasets.arrow import pa, pc, pq
 from stretchmap_worker.datasets.dataset import Dataset, Unusable
 from stretchmap_worker.datasets.rows import WINDOW_BYTES, Array, Rows
@@ -20,8 +22,13 @@ def read_parquet(path: Path, scratch: Scratch) -> Dataset:
     try:
         with _open(path) as file:
             return _read(file, path, scratch)
-    except MemoryError:
-        raise
+    except pa.ArrowMemoryError as error:
+        # Arrow makes room for whatever a page's header states. It is never asked for more than a few MB of values.
+        raise StretchmapError(
+            "limit_exceeded",
+            "A page or a single row of the Parquet file needs more memory than the limit, STRETCHMAP_JOB_MEMORY. "
+            "The file may be damaged: write it again, or save the points with numpy.save.",
+        ) from error
     except (pa.ArrowException, OSError, ValueError) as error:
         # Arrow reports damage as an OSError without an errno. A full disk is no fault of the file.
         if getattr(error, "errno", None):
@@ -39,8 +46,9 @@ def _read(file: pq.ParquetFile, path: Path, scratch: Scratch) -> Dataset:
         raise invalid("The Parquet file has no rows.")
     if len(set(schema.names)) < len(schema.names):
         raise invalid("Two columns of the Parquet file have the same name.")
+    fields = [field for field in schema if not _is_list(field.type)]
+    scratch.check_room(8 * count * len(fields))
     arrays = {field.name: _read_lists(file, field.name, scratch) for field in schema if _is_list(field.type)}
-    fields = [field for field in schema if field.name not in arrays]
     if not fields:
         return Dataset("parquet", arrays)
     index = (schema.pandas_metadata or {}).get("index_columns", [])
@@ -51,27 +59,32 @@ def _read(file: pq.ParquetFile, path: Path, scratch: Scratch) -> Dataset:
 
     def cells(position: int) -> Array:
         with _open(path) as again:
-            batches = _batches(again, [columns[position].name], 4096)
-            return np.array(["" if cell is None else str(cell) for batch in batches for cell in batch[0].to_pylist()])
+            name = columns[position].name
+            stored = (cell for batch in _batches(again, [name], 4096) for cell in batch[name].to_pylist())
+            return np.array(["" if cell is None else str(cell) for cell in stored])
 
     return Dataset("parquet", arrays, Table(columns, _SideBySide(strips), cells))
 
 
-def _batches(file: pq.ParquetFile, names: list[str], size: int) -> Iterator[list[pa.Array]]:
+def _batches(file: pq.ParquetFile, names: list[str], size: int) -> Iterator[pa.RecordBatch]:
+    count = 0
     # One row group at a time: a reader of them all keeps the buffers of those it has passed.
     for group in range(file.num_row_groups):
         for batch in file.iter_batches(size, [group], names, use_threads=False):
-            yield [batch.column(name) for name in names]
+            count += len(batch)
+            yield batch
+    if count != file.metadata.num_rows:
+        raise invalid(f"The Parquet file is damaged: it states {file.metadata.num_rows:,} rows, but has {count:,}.")
 
 
 def _read_strip(file: pq.ParquetFile, columns: list[Column], scratch: Scratch) -> Rows:
     spill = Spill(scratch, (len(columns),))
-    for batch in _batches(file, [column.name for column in columns], 1 << 14):
-        values = np.full((len(batch[0]), len(columns)), np.nan)
-        for position, (column, cells) in enumerate(zip(columns, batch, strict=True)):
-            if column.dtype == TEXT:
-                continue
-            values[:, position] = _floats(cells)
+    # The others may hold whole documents or images.
+    numeric = {position: column for position, column in enumerate(columns) if column.dtype != TEXT}
+    for batch in _batches(file, [column.name for column in numeric.values()], 1 << 14):
+        values = np.full((len(batch), len(columns)), np.nan)
+        for position, column in numeric.items():
+            values[:, position] = _floats(batch[column.name])
             if len(gaps := np.flatnonzero(np.isnan(values[:, position]))):
                 column.first_gap = column.first_gap or f"row {spill.count + gaps[0] + 1}, column {quoted(column.name)}"
                 column.gaps += len(gaps)
@@ -84,10 +97,11 @@ def _read_strip(file: pq.ParquetFile, columns: list[Column], scratch: Scratch) -
 
 def _read_lists(file: pq.ParquetFile, name: str, scratch: Scratch) -> Rows | Unusable:
     spill: Spill | None = None
-    leaves = (file.metadata.row_group(0).column(at) for at in range(file.metadata.num_columns))
-    values_per_row = max(leaf.num_values for leaf in leaves) // max(1, file.metadata.row_group(0).num_rows)
-    for (cells,) in _batches(file, [name], max(1, WINDOW_BYTES // 32 // max(1, values_per_row))):
-        count, shape = len(cells), []
+    # The footer has the number of values too, but pyarrow aborts the process when that part of it is damaged.
+    first_row = next(_batches(file, [name], 1))
+    # At most about 1,000 rows, since the others may be far longer than the first.
+    for batch in _batches(file, [name], 1 + WINDOW_BYTES // max(8 << 10, 8 * first_row.nbytes)):
+        cells, shape = batch[name], []
         if isinstance(cells.type, pa.FixedShapeTensorType) and cells.type.permutation in (
             None,
             list(range(len(cells.type.shape))),
@@ -103,12 +117,15 @@ def _read_lists(file: pq.ParquetFile, name: str, scratch: Scratch) -> Rows | Unu
             cells = cells.flatten()
         if (dtype := _dtype(cells.type)) == TEXT:
             return Unusable(f"holds lists of {cells.type}, not of numbers")
-        spill = spill or Spill(scratch, tuple(shape), dtype)
+        if spill is None:
+            scratch.check_room(file.metadata.num_rows * math.prod(shape) * np.dtype(dtype).itemsize)
+            spill = Spill(scratch, tuple(shape), dtype)
         if spill.shape != tuple(shape):
             return Unusable("has lists of different lengths; pad them to one length")
         if cells.null_count and "float" not in dtype:
             return Unusable("has nulls among its whole numbers")
-        spill.append((_floats(cells) if "float" in dtype else cells.to_numpy(zero_copy_only=False)).reshape(count, -1))
+        values = _floats(cells) if "float" in dtype else cells.to_numpy(zero_copy_only=False)
+        spill.append(values.reshape(len(batch), -1))
     return spill.rows() if spill else Unusable("is empty")
 
 

@@ -23,12 +23,17 @@ class Scratch:
         self._folder.mkdir(parents=True, exist_ok=True)
         return Path(tempfile.mkdtemp(dir=self._folder))
 
-    def claim(self, size: int) -> None:
-        self._used += size
-        if self._used > self._limit:
+    def check_room(self, size: int) -> None:
+        if self._used + size > self._limit:
             raise StretchmapError(
-                "limit_exceeded", f"The dataset unpacks to more than {self._limit:,} bytes. Upload a sample of it."
+                "limit_exceeded",
+                f"The dataset unpacks to {self._used + size:,} bytes or more, and the limit is {self._limit:,}. "
+                "Upload a sample of it, or raise STRETCHMAP_MAX_UNPACKED_SIZE.",
             )
+
+    def claim(self, size: int) -> None:
+        self.check_room(size)
+        self._used += size
 
     def unpack(self, archive: Path) -> dict[str, Path]:
         """The archive's files, by their names in it."""

@@ -67,14 +67,14 @@ def read_pt(path: Path, scratch: Scratch) -> Dataset:
     # file writable, which counts in full against RLIMIT_DATA.
     if records := _plain_records(path):
         try:
-            placed = {name: _in_place(value, path, records, scratch) for name, value in _named(_load(path, "meta"))}
-            return Dataset("pt", placed)
+            leaves = _leaves(path, "meta", scratch)
+            return Dataset("pt", {name: _in_place(value, path, records, scratch) for name, value in leaves.items()})
         except _NotInPlace:
             pass
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             scratch.claim(sum(member.file_size for member in archive.infolist()))
-    return Dataset("pt", {name: _in_memory(value) for name, value in _named(_load(path, "cpu"))})
+    return Dataset("pt", {name: _in_memory(value) for name, value in _leaves(path, "cpu", scratch).items()})
 
 
 class _NotInPlace(Exception):
@@ -86,6 +86,16 @@ class _ModestReader(io.BufferedReader):
 
     def read(self, size: int | None = -1, /) -> bytes:
         return super().read(min(size, os.fstat(self.fileno()).st_size) if size and size > 2**20 else size)
+
+
+def _leaves(path: Path, device: str, scratch: Scratch) -> dict[str, Any]:
+    leaves = dict(_named(_load(path, device)))
+    for leaf in leaves.values():
+        tensors = [each for each in (leaf if isinstance(leaf, list) else [leaf]) if isinstance(each, torch.Tensor)]
+        # A view can repeat one stored value along axes of any length.
+        if (size := sum(each.nbytes for each in tensors if _is_dense(each))) > path.stat().st_size:
+            scratch.check_room(size)
+    return leaves
 
 
 def _load(path: Path, device: str) -> Any:
@@ -137,17 +147,23 @@ def _plain_records(path: Path) -> dict[int, int]:
             for member in archive.infolist():
                 if member.compress_type != zipfile.ZIP_STORED:
                     return {}
-                if member.filename.endswith("/byteorder") and archive.read(member) != b"little":
+                if member.filename.endswith("/byteorder") and _short(archive, member) != b"little":
                     return {}
                 # torch divides by this to find a storage that it does not read.
-                if member.filename.endswith("/.storage_alignment") and int(archive.read(member)) <= 0:
+                if member.filename.endswith("/.storage_alignment") and int(_short(archive, member)) <= 0:
                     return {}
                 # A local header is 30 bytes that end with the lengths of the two fields that follow it.
                 file.seek(member.header_offset + 26)
                 records[member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))] = member.file_size
             return records
-    except (zipfile.BadZipFile, struct.error, OSError, ValueError):
+    except (zipfile.BadZipFile, struct.error, OSError, ValueError, EOFError, RuntimeError):
         return {}
+
+
+def _short(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    # ZipFile.read makes room for whatever size the directory states.
+    with archive.open(member) as record:
+        return record.read(64)
 
 
 def _in_place(value: Any, path: Path, records: dict[int, int], scratch: Scratch) -> Rows | Unusable:
@@ -182,11 +198,17 @@ def _in_memory(value: Any) -> Rows | Unusable:
         value = torch.stack(value)
     if not isinstance(value, torch.Tensor):
         return Unusable(f"is not a tensor, but of type {type(value).__name__}")
+    if value.is_meta:
+        return Unusable("is on the meta device, where it has a shape but no values")
     return _refusal(value) or ArrayRows((value.float() if value.dtype in _WIDENED else value).numpy(force=True))
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def _refusal(tensor: torch.Tensor) -> Unusable | None:
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if not _is_dense(tensor):
         return Unusable("is sparse or nested; save it as a dense tensor")
     if tensor.dtype not in _SAFETENSORS.values():
         return _unusable_dtype(str(tensor.dtype))
