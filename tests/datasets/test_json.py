@@ -28,6 +28,7 @@ RECORDS = [{"a": 1.234, "b": -2e-3}, {"b": 4.5, "a": 3}]
         json.dumps(dict(enumerate(RECORDS))),
         "\n\n".join(map(json.dumps, RECORDS)),
         "\r\n".join(map(json.dumps, ROWS)),
+        "\n,".join(map(json.dumps, ROWS)).join("[]"),
     ],
 )
 def test_every_arrangement_gives_the_same_points(upload, monkeypatch, text, block):
@@ -41,6 +42,11 @@ def test_fields_that_hold_lists_are_arrays(upload):
     assert_array_equal(points(dataset, labels="y", prefer="x"), [[[0.5], [1.5]], [[2.5], [np.nan]]])
     assert_array_equal(whole(dataset.array("ids")), np.array([[5, 6], [7, 8]]), strict=True)
     assert dataset.labels("y").tolist() == ["cat", "dog"]
+
+
+def test_json_lines_of_any_length(upload):
+    padded = json.dumps(ROWS[0]).replace(" ", " " * 5_000_000)
+    assert points(upload(f"{padded}\n{json.dumps(ROWS[1])}")).tolist() == ROWS
 
 
 def test_null_and_absent_values_are_nan_with_a_warning(upload):

@@ -116,6 +116,9 @@ def _split(path: Path, outline: Outline) -> Iterator[tuple[pa.Array, Array]]:
                     if last >= len(lines):
                         break
             except csv.Error as error:
-                raise invalid(f"In row {done + last + 1}, a quotation mark is misplaced or never closed.") from error
+                raise invalid(
+                    f"In row {done + last + 1}, a quotation mark is misplaced or never closed, or a cell has more "
+                    f"than {csv.field_size_limit():,} characters."
+                ) from error
             yield pa.array(split, pa.list_(pa.string())), np.array(starts)
             done += last

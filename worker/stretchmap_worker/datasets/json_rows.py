@@ -151,9 +151,7 @@ def _record(names: list[Any], values: Any, number: int) -> dict[str, Any]:
 
 def _items(path: Path, notices: list[Notice]) -> Iterator[Any]:
     with path.open(encoding="utf-8-sig") as file:
-        # The first line of JSON Lines is a whole value; that of a single document is not, or is all there is.
-        line = next((line for line in iter(lambda: file.readline(1 << 22), "") if line.strip()), "")
-        lines = line.endswith("\n") and bool(file.read(4096).strip()) and _is_whole(line)
+        lines = _is_json_lines(file)
         file.seek(0)
         stream = _Stream(file)
         if lines:
@@ -170,12 +168,15 @@ def _items(path: Path, notices: list[Notice]) -> Iterator[Any]:
             raise stream.error("there is more after its end")
 
 
-def _is_whole(line: str) -> bool:
-    try:
-        _DECODER.decode(line)
-    except (ValueError, RecursionError):
-        return False
-    return True
+def _is_json_lines(file: TextIO) -> bool:
+    """Whether a bracket ends the first line and another starts the second. In one document, a comma parts them."""
+    last = ""
+    # In pieces, since the first line may be the whole file.
+    while piece := file.readline(BLOCK_CHARACTERS):
+        last = piece.rstrip()[-1:] or last
+        if last and piece.endswith("\n"):
+            break
+    return last in ("]", "}") and _Stream(file).peek() in ("[", "{")
 
 
 def _object_rows(document: dict[str, Any], notices: list[Notice]) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Tells what an upload holds, from its content, and hands it to the right reader."""
 
+import posixpath
 import re
 import zipfile
 from collections.abc import Mapping
@@ -144,24 +145,23 @@ def _open_images(files: Mapping[str, Path], images: list[str], beside: list[str]
     arrays: dict[str, Rows | Unusable] = {
         "images": ImageRows([describe_image(files[name], f"The file {quoted(name)}") for name in images])
     }
-    folders = _without_common_folder([PurePosixPath(name) for name in images])
-    if len({name.parent for name in folders}) > 1:
-        arrays["folder"] = ArrayRows(np.array([name.parent.as_posix() for name in folders]))
+    folders = [PurePosixPath(name).parent.as_posix() for name in _without_common_folder(images)]
+    if len(set(folders)) > 1:
+        arrays["folder"] = ArrayRows(np.array(folders))
     for key, name in zip(_array_names(beside), beside, strict=True):
         arrays[name if key in arrays else key] = read_npy(files[name], f"The file {quoted(name)}")
     return Dataset("images", arrays)
 
 
 def _array_names(names: list[str]) -> list[str]:
-    keys = [path.as_posix() for path in _without_common_folder([PurePosixPath(name) for name in names])]
+    keys = _without_common_folder(names)
     stems = [key[:-4] if _suffix(key) == ".npy" else key for key in keys]
     return stems if len(set(stems)) == len(stems) else keys
 
 
-def _without_common_folder(paths: list[PurePosixPath]) -> list[PurePosixPath]:
-    while len({path.parts[0] for path in paths}) == 1 and all(len(path.parts) > 1 for path in paths):
-        paths = [PurePosixPath(*path.parts[1:]) for path in paths]
-    return paths
+def _without_common_folder(names: list[str]) -> list[str]:
+    common = posixpath.commonpath([posixpath.dirname(name) for name in names] or [""])
+    return [name.removeprefix(f"{common}/") for name in names]
 
 
 def _suffix(name: str) -> str:

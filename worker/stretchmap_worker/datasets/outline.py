@@ -180,10 +180,8 @@ def _numeric_header(first: _Record, rest: list[_Record], numeric: list[int]) -> 
         return None
     numbers, count = [first.cells[at] for at in positions], len(positions)
     counts_columns = numbers == [str(number) for number in range(count)]
+    fractions = any(row.values[at] and not row.cells[at].lstrip("-").isdecimal() for row in rest for at in positions)
     if counts_columns:
-        fractions = any(
-            record.values[at] and not record.cells[at].lstrip("-").isdecimal() for record in rest for at in positions
-        )
         marked = first.cells[0] == "" or (count > 1 and first.tally(numeric)[1] > 0)
         if marked or fractions or (count >= 4 and not _rises(rest[0], positions)):
             message = (
@@ -194,7 +192,8 @@ def _numeric_header(first: _Record, rest: list[_Record], numeric: list[int]) -> 
     # Years, wavelengths and the like.
     steps = {float(b) - float(a) for a, b in itertools.pairwise(numbers)} if all(map(str.isdecimal, numbers)) else set()
     regular = (counts_columns and count > 1) or count >= 8 or (count >= 3 and len(steps) == 1)
-    if regular and _rises(first, positions) and not _rises(rest[0], positions):
+    unlike_the_rest = not _rises(rest[0], positions) or (fractions and bool(steps))
+    if regular and _rises(first, positions) and unlike_the_rest:
         message = (
             f"Row {first.line} is taken as a point, though its rising numbers could be column names. "
             "If they are, put a letter before each, or delete the row."
