@@ -1,16 +1,23 @@
 """The limits that the API itself holds."""
 
+import asyncio
 import json
+from contextlib import ExitStack, closing
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
+from redis import Redis as RedisClient
 
 from stretchmap.api.nesting import MOST_LEVELS, check_nesting
-from stretchmap.api.rates import Rates
+from stretchmap.api.rates import Buckets, Rates
+from stretchmap.dispatch import Dispatcher
 from stretchmap.errors import StretchmapError
+from stretchmap.settings import Settings
 from tests.access.services import caller, start_api
+from tests.cluster.servers import Redis, frozen
 from tests.service.support import refused, request
 
 
@@ -55,9 +62,52 @@ def test_a_key_past_its_rate_is_told_when_to_return(limited):
 
 
 def test_the_bucket_refills_evenly_and_holds_one_minute():
-    rates = Rates(per_minute=2)
-    assert [rates.delay("ann", now) for now in (0, 0, 0, 15, 30, 30)] == [0, 0, 30, 15, 0, 30]
-    assert [rates.delay("ann", 1000) for _ in range(3)] == [0, 0, 30]
+    buckets = Buckets(per_minute=2)
+    assert [buckets.delay("ann", now) for now in (0, 0, 0, 15, 30, 30)] == [0, 0, 30, 15, 0, 30]
+    assert [buckets.delay("ann", 1000) for _ in range(3)] == [0, 0, 30]
+
+
+def test_two_processes_share_a_keys_rate_and_count_alone_while_redis_is_away(tmp_path):
+    def statuses(name):
+        with caller(apis[0], name) as first, caller(apis[1], name) as second:
+            return [http.get("/v1/models").status_code for http in (first, second) * 3]
+
+    shared, alone = [200] * 2 + [429] * 4, [200] * 4 + [429] * 2
+    with Redis() as redis, ExitStack() as stack:
+        settings = {"broker_url": redis.url, "max_requests_per_minute": 2}
+        apis = [stack.enter_context(start_api(tmp_path, tmp_path, **settings)) for _ in range(2)]
+        assert statuses("ann") == shared
+        redis.kill()
+        assert statuses("bob") == alone
+        redis.start()
+        for api in apis:
+            api.wait_for(lambda api=api: "counts requests again" in api.log, "Redis")
+        assert statuses("default") == shared
+        assert redis.password not in apis[0].log
+
+
+def test_a_bucket_in_redis_refills_and_a_frozen_redis_is_waited_for_only_once():
+    async def scenario():
+        rates = Rates(2, dispatcher)
+        rates.connect()
+        assert await rates.delay("ann") == 0
+        # Forty-five seconds earn a request and a half, and an hour no more than the bucket holds.
+        for seconds, allowed in [(45, 1), (3600, 2)]:
+            client.hset("stretchmap.rate.ann", mapping={"tokens": 0, "then": client.time()[0] - seconds})
+            *first, last = [await rates.delay("ann") for _ in range(allowed + 1)]
+            assert (first, 0 < last <= 30) == ([0] * allowed, True)
+        with frozen(psutil.Process(redis.process.pid)):
+            assert await rates.delay("ann") == 0
+            # This ends whatever waits at all.
+            async with asyncio.timeout(0):
+                assert [await rates.delay("ann") > 0 for _ in range(2)] == [False, True]
+
+    with (
+        Redis() as redis,
+        RedisClient.from_url(redis.url) as client,
+        closing(Dispatcher(Settings(broker_url=redis.url))) as dispatcher,
+    ):
+        asyncio.run(scenario())
 
 
 def test_json_that_is_too_large_or_too_deep(limited):

@@ -36,7 +36,7 @@ class Context:
 
     @cached_property
     def rates(self) -> Rates:
-        return Rates(self.settings.max_requests_per_minute)
+        return Rates(self.settings.max_requests_per_minute, self.dispatcher)
 
 
 def unauthorized(request: Request) -> StretchmapError:

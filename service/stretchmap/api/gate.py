@@ -1,6 +1,5 @@
 """Decides who is calling, and whether they may, from the headers alone: before routing, and before any body is read."""
 
-import math
 import time
 
 from fastapi import Request, Response
@@ -20,10 +19,11 @@ class Gate:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (_turned_away(Request(scope)) or self._app)(scope, receive, send)
+        answer = await _turned_away(Request(scope)) or self._app
+        await answer(scope, receive, send)
 
 
-def _turned_away(request: Request) -> Response | None:
+async def _turned_away(request: Request) -> Response | None:
     service: Context = request.app.state.context
     try:
         tenant = request.state.tenant = _caller(request, service)
@@ -33,12 +33,12 @@ def _turned_away(request: Request) -> Response | None:
         # Elsewhere a route that asks for the tenant is refused by that, and a page offers to sign in.
         return refusal(unauthorized(request)) if request.scope["path"].split("/")[1:2] == ["v1"] else None
     logs.add(tenant=tenant)
-    if service.keyring and (delay := service.rates.delay(tenant, time.monotonic())):
+    if service.keyring and (delay := await service.rates.delay(tenant)):
         detail = (
             f"This key is past its limit of {service.settings.max_requests_per_minute:,} requests a minute. Wait as "
             "Retry-After says, poll with `Prefer: wait=N`, or raise STRETCHMAP_MAX_REQUESTS_PER_MINUTE."
         )
-        return refusal(StretchmapError("limit_exceeded", detail, status=429), {"Retry-After": str(math.ceil(delay))})
+        return refusal(StretchmapError("limit_exceeded", detail, status=429), {"Retry-After": str(delay)})
     return None
 
 

@@ -16,6 +16,8 @@ from stretchmap.errors import StretchmapError
 def serving(context: Context, listener: socket.socket) -> Iterator[None]:
     app = create_app()
     app.state.context = context
+    if context.keyring:
+        context.rates.connect()
     config = uvicorn.Config(
         app,
         log_config=None,
