@@ -62,6 +62,10 @@ class StretchmapError(Exception):
         usual_status, self.title = ERRORS.get(code, (500, code))
         self.status = status or usual_status
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # By default it is rebuilt from `detail` alone, which fails, and breaks or hangs a user's pool of processes.
+        return type(self), (self.code, self.detail), self.__dict__
+
 
 @dataclass(frozen=True)
 class Notice:

@@ -4,12 +4,17 @@ import hashlib
 import io
 import json
 import math
+import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from pydantic import ValidationError
 
 from stretchmap.api.samples import read_page
+from stretchmap.errors import StretchmapError
+from stretchmap.schemas.points import ValuePoints
 from tests.service.support import (
     UNKNOWN,
     WAIT,
@@ -193,6 +198,9 @@ def test_a_running_analysis_is_shared_protected_and_can_be_canceled(http, servic
         ('"points": {"values": [[NaN, 1]]}', "points.values: the points must hold finite"),
         ('"points": {"values": [[1e999, 1]]}', "points.values"),
         ('"points": {"values": [[1, 2], [3]]}', "same shape"),
+        ('"points": {"values": [[1' + "0" * 400 + ", 1]]}", "the points must hold finite"),
+        ('"points": {"values": [["1", 1]]}', "the points must hold finite"),
+        ('"points": {"values": [1, 2]}', "each point must be a list"),
         ('"points": {"values": []}', "points.values"),
         ('"points": {"grid": {"bounds": [[0, Infinity]]}}', "points.grid.bounds.0.1"),
         ('"points": {"normal": {"cuont": 3}}', "points.normal.cuont: no such field"),
@@ -208,6 +216,25 @@ def test_a_running_analysis_is_shared_protected_and_can_be_canceled(http, servic
 def test_a_bad_request_names_its_fault(http, model, fields, cause):
     answer = http.post("/v1/analyses", content=f'{{"model": "{model}", {fields}}}')
     assert cause in refused(answer, 422, "invalid_request")
+
+
+def test_a_long_text_among_the_points_costs_no_more_memory_than_its_length():
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValidationError, match="or text"):
+            ValuePoints(values=[["a" * 5000] + [1] * 5000])
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_large_number_may_be_written_without_an_exponent_as_javascript_does():
+    assert ValuePoints.model_validate_json('{"values": [[100000000000000000000, 0.5]]}').values == [[1e20, 0.5]]
+
+
+def test_an_error_can_pass_between_processes():
+    error = pickle.loads(pickle.dumps(StretchmapError("limit_exceeded", "Wait.", status=429)))
+    assert (error.code, error.status, str(error)) == ("limit_exceeded", 429, "Wait.")
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b"null", b"\xff\xfe", b"{"])

@@ -1,5 +1,6 @@
 """Requests and results of the analyses of paths: `geodesic` and `exp_map`. docs/latent.md explains them."""
 
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -9,25 +10,12 @@ from stretchmap.schemas.base import AnswerModel
 from stretchmap.schemas.points import Points
 from stretchmap.schemas.requests import MapRequest
 from stretchmap.schemas.results import MapResult, Summary
+from stretchmap.schemas.vectors import as_floats
 
 MOST_PATHS = 1000
 _DEFAULT_PAIR_COUNT = 16
 # Squares of differences must fit float64, and the values themselves float32.
 _LARGEST_VALUE = 1e30
-
-
-def _as_floats(values: list[Any]) -> list[Any]:
-    try:
-        array = np.array(values)
-    except ValueError:
-        raise ValueError("the vectors must all have the same shape") from None
-    if array.dtype.kind not in "iuf" or not (np.abs(array.astype(np.float64)) <= _LARGEST_VALUE).all():
-        raise ValueError(f"the vectors must hold numbers between -{_LARGEST_VALUE:g} and {_LARGEST_VALUE:g} only")
-    if array.ndim < 2 or array.size == 0:
-        raise ValueError("each vector must be a list of numbers, as in [0.0, 1.0]")
-    # 1 and 1.0 are the same point, and must give the same analysis id.
-    floats: list[Any] = array.astype(np.float64).tolist()
-    return floats
 
 
 def _paired(pairs: list[Any]) -> list[Any]:
@@ -36,7 +24,11 @@ def _paired(pairs: list[Any]) -> list[Any]:
     return pairs
 
 
-Vectors = Annotated[list[Any], Field(min_length=1, max_length=MOST_PATHS), AfterValidator(_as_floats)]
+Vectors = Annotated[
+    list[Any],
+    Field(min_length=1, max_length=MOST_PATHS),
+    AfterValidator(partial(as_floats, noun="vector", largest=_LARGEST_VALUE)),
+]
 
 
 class GeodesicRequest(MapRequest):

@@ -1,12 +1,13 @@
 """The ways to say where a map is analysed."""
 
 import math
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
-from pydantic import Discriminator, Field, NonNegativeInt, Tag, field_validator, model_validator
+from pydantic import AfterValidator, Discriminator, Field, NonNegativeInt, Tag, model_validator
 
 from stretchmap.schemas.base import RequestModel, ResourceId
+from stretchmap.schemas.vectors import as_floats
 
 
 class _Points(RequestModel):
@@ -33,23 +34,10 @@ class DatasetPoints(_RowChoice, _Points):
 class ValuePoints(_Points):
     """Points written into the request."""
 
-    values: list[Any] = Field(min_length=1, examples=[[[0.0, 1.0], [0.5, -1.0]]])
+    values: Annotated[list[Any], AfterValidator(partial(as_floats, noun="point"))] = Field(
+        min_length=1, examples=[[[0.0, 1.0], [0.5, -1.0]]]
+    )
     """One entry per point: a list of finite numbers, flat or nested, all of one shape."""
-
-    @field_validator("values")
-    @classmethod
-    def _as_floats(cls, values: list[Any]) -> list[Any]:
-        try:
-            array = np.array(values)
-        except ValueError:
-            raise ValueError("the points must all have the same shape") from None
-        if array.dtype.kind not in "iuf" or not np.isfinite(array).all():
-            raise ValueError("the points must hold finite numbers only: no NaN, Infinity, null or text")
-        if array.ndim < 2 or array.size == 0:
-            raise ValueError("each point must be a list of numbers, as in [[0.0, 1.0], [0.5, -1.0]]")
-        # 1 and 1.0 are the same point, and must give the same analysis id.
-        floats: list[Any] = array.astype(np.float64).tolist()
-        return floats
 
 
 class Grid(_RowChoice):
