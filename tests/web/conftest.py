@@ -1,9 +1,9 @@
-import os
 import shutil
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
-from tests.harness import PATIENCE
+from tests.harness import PATIENCE, program
 from tests.service.support import connect
 
 _FLAGS = [
@@ -20,14 +20,9 @@ _FLAGS = [
 # Not for the session: Playwright keeps an event loop running in this thread while it lives.
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if program is None:
-        reason = "chromium is missing: `sudo apt-get install chromium`"
-        (pytest.fail if os.environ.get("STRETCHMAP_TEST_REQUIRE_SERVERS") == "1" else pytest.skip)(reason)
-    from playwright.sync_api import expect, sync_playwright
-
+    path = shutil.which("chromium-browser") or program("chromium")
     expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=_FLAGS) as launched:
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=_FLAGS) as launched:
         yield launched
 
 

@@ -115,6 +115,18 @@ def test_mistakes_are_explained_where_they_are_made(page):
     expect(page.get_by_role("alert")).to_contain_text("shape_mismatch")
 
 
+def test_editing_one_field_of_an_earlier_request_keeps_the_others(page, http):
+    model, data = upload(http, "model", two_layers()), upload(http, "dataset", b"a,b,y\n1,2,0\n3,4,1\n")
+    grid = {"grid": {"bounds": [[0, 4], [0, 4]], "resolution": 2, "dataset": data}}
+    for kind, points in [("depth_profile", {"dataset": data}), ("geometry", grid)]:
+        earlier = request(model, kind=kind, points=points, labels="y", seed=2**62 + 1)
+        key = http.post("/v1/analyses", json=earlier).json()["id"]
+        http.post(f"/v1/analyses/{key}/cancel")
+        page.goto(f"/?like={key}")
+        page.get_by_label("Precision").select_option("float64")
+        assert json.loads(page.locator("#request").input_value()) == earlier | {"precision": "float64"}
+
+
 def test_a_running_analysis_is_followed_and_canceled(page, http):
     path = http.post("/v1/analyses", json=request(upload(http, "model", endless_model()))).headers["location"]
     try:

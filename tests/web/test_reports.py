@@ -52,6 +52,7 @@ def test_every_kind_has_a_report_that_reproduces_it(http, model, kind):
     assert text.count("data:image/png") == sum(each["name"].endswith(".png") for each in analysis["artifacts"])
     assert all(finding in html.unescape(text) for finding in analysis["result"]["findings"])
     assert "<i id" not in text
+    assert not re.search("G J|G λ", text)
     again = succeed(http, json.loads(html.unescape(re.search(r'<pre class="request">(.*)</pre>', text, re.S)[1])))
     assert (again["id"], again["cached"]) == (analysis["id"], True)
 

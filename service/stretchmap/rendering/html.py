@@ -105,9 +105,9 @@ def _prose(text: str) -> Markup:
 
 
 def _heading(name: str) -> str:
-    # A Greek letter keeps its case.
-    words = name if name[:1].isupper() else name.replace("_", " ")
-    return words[0].upper() + words[1:] if words[:1].isascii() and words else words
+    # A symbol such as G_J keeps its underscore, and a Greek letter its case.
+    words = name.replace("_", " ") if name.islower() else name
+    return words[:1].upper() + words[1:] if words[:1].isascii() else words
 
 
 _DOCUMENTS = environment()

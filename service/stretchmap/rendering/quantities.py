@@ -24,7 +24,7 @@ _LABELS = {
     "g_j": "G_J",
     "g_lambda": "G_λ",
     "input_dim": "input size",
-    "log_g_j": "ln G_J",
+    "log_g_j": "log G_J",
     "non_finite": "not finite",
     "output_dim": "output size",
     "sigma_max": "largest stretch",

@@ -1,1 +1,1 @@
-"""The pages for people. They are rendered here, and their one script only calls the public API."""
+"""The pages for people. They are rendered here, and their scripts only call the public API."""

@@ -12,7 +12,8 @@ from stretchmap.api.context import Context, Cursor, Id, Service, Tenant, checked
 from stretchmap.errors import StretchmapError
 from stretchmap.rendering.requests import RequestText
 from stretchmap.schemas.kinds import points_of
-from stretchmap.schemas.points import dataset_of
+from stretchmap.schemas.points import GridPoints, NormalPoints, SlicePoints, dataset_of
+from stretchmap.schemas.requests import MapRequest
 from stretchmap.schemas.resources import Analysis
 from stretchmap.store import analyses, titles
 from stretchmap.web.pages import PageRoute, page
@@ -85,9 +86,13 @@ def _entries(service: Context, tenant: str, listed: Sequence[Analysis]) -> list[
         points = points_of(analysis.request)
         model = " to ".join(known.get(key, "a deleted model") for key in analysis.request.model_ids()) or "two matrices"
         data = known.get(key, "a deleted dataset") if (key := dataset_of(points)) else None
-        if hasattr(points, "slice"):
-            return Entry(analysis, model, f"a slice of {data}")
-        other = "a grid" if hasattr(points, "grid") else "random points" if hasattr(points, "normal") else None
-        return Entry(analysis, model, other or data or "given points")
+        match points:
+            case SlicePoints():
+                return Entry(analysis, model, f"a slice of {data}")
+            case GridPoints():
+                return Entry(analysis, model, "a grid")
+            case NormalPoints():
+                return Entry(analysis, model, "random points")
+        return Entry(analysis, model, data or ("given points" if isinstance(analysis.request, MapRequest) else ""))
 
     return [entry(each) for each in listed]

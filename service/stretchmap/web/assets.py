@@ -1,4 +1,4 @@
-"""The style sheet, the script and the example files."""
+"""The style sheets, the scripts and the example files."""
 
 from functools import cache
 from pathlib import Path

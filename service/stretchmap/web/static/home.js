@@ -11,6 +11,10 @@ const SOURCES = {
   dataset: (dataset) => ({ dataset }),
   slice: (dataset) => ({ slice: { dataset } }),
 };
+const datasetOf = ({ points }) => (points?.slice ?? points?.grid ?? points)?.dataset;
+
+// A seed may have more digits than a JavaScript number holds.
+const keepSeed = (name, value, token) => (name === "seed" && token?.source ? JSON.rawJSON(token.source) : value);
 
 function describeModel({ format, inputs, outputs }) {
   const ports = (list) => list.slice(0, 4).map((port) => `${port.name} ${shape(port.shape)}`).join(", ");
@@ -63,8 +67,10 @@ function setUpForm(form) {
   // Shows the fields that apply, and returns them.
   function arrange() {
     const { arrays = [], columns = [] } = data.upload ?? {};
-    const labelled = ["dataset", "slice"].includes(source.value) && (arrays.length > 1 || columns.length > 1);
-    const facts = [form.elements.kind.value, source.value, arrays.length > 1 && "arrays", labelled && "labelled"];
+    const kind = form.elements.kind.value;
+    // A hidden field is taken out of the request, and labels that are not named would be read as a feature.
+    const labelled = kind !== "geodesic" && datasetOf(request) && (arrays.length > 1 || columns.length > 1);
+    const facts = [kind, source.value, arrays.length > 1 && "arrays", labelled && "labelled"];
     for (const label of form.querySelectorAll("[data-only]")) {
       label.hidden = !label.dataset.only.split(" ").every((fact) => facts.includes(fact));
     }
@@ -101,7 +107,7 @@ function setUpForm(form) {
   });
   editor.addEventListener("change", () => {
     try {
-      adopt(JSON.parse(editor.value));
+      adopt(JSON.parse(editor.value, keepSeed));
       showProblem(null);
     } catch (error) {
       showProblem(new Error(`The request is not valid: ${error.message}`));
@@ -124,9 +130,8 @@ function setUpForm(form) {
 
   dataChanged();
   if (form.dataset.earlier) {
-    const earlier = { kind: form.dataset.earlierKind, ...JSON.parse(form.dataset.earlier) };
-    const dataset = (earlier.points?.slice ?? earlier.points?.grid ?? earlier.points)?.dataset;
-    Promise.all([model.take(earlier.model), data.take(dataset)]).then(() => {
+    const earlier = { kind: form.dataset.earlierKind, ...JSON.parse(form.dataset.earlier, keepSeed) };
+    Promise.all([model.take(earlier.model), data.take(datasetOf(earlier))]).then(() => {
       editor.value = JSON.stringify(earlier, null, 2);
       adopt(earlier);
       $("#more").open = true;
