@@ -4,14 +4,11 @@ import sys
 import sysconfig
 import tomllib
 import venv
-from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.cli.command import environment
-
-ROOT = Path(__file__).parents[2]
+from tests.cli.command import ROOT, environment
 
 
 def test_every_dependency_is_pinned_within_its_range():

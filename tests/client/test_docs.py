@@ -1,17 +1,17 @@
 import re
-from pathlib import Path
 
 import typer.main
 
 from stretchmap import Client
 from stretchmap.cli.app import app
+from tests.cli.command import ROOT, code_blocks
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = ROOT / "docs"
 
 
 def test_the_python_examples_run(service, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for code in re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL):
+    for code in code_blocks("python.md"):
         exec(code.replace("http://127.0.0.1:8000", service.url), {})
     printed = capsys.readouterr().out
     assert "over 200 points" in printed

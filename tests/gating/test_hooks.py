@@ -12,17 +12,10 @@ import pytest
 import yaml
 
 from tests.cli.command import ROOT, STRETCHMAP, code_blocks, environment
+from tests.harness import program
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 RULE = "spectrum.sigma_max.mean"
-
-
-def program(name, install):
-    found = shutil.which(name)
-    if found is None:
-        ending = pytest.fail if os.environ.get("STRETCHMAP_TEST_REQUIRE_SERVERS") == "1" else pytest.skip
-        ending(f"{name} is missing: {install}")
-    return found
 
 
 def block(heading):
@@ -86,7 +79,7 @@ def test_the_gitlab_job(shell):
 
 def test_the_curl_script(shell):
     for name in ("curl", "jq"):
-        program(name, f"`sudo apt-get install {name}` or `brew install {name}`")
+        program(name)
     twin = shell(block("### curl"))
     assert (twin.returncode, twin.stdout.count("pass ")) == (0, 2), twin.stderr
     shutil.copy("tripled.onnx", "model.onnx")
@@ -126,7 +119,7 @@ def test_the_actions_inputs_are_never_read_by_a_shell(action):
 
 
 def test_actionlint_accepts_the_action_and_the_documented_workflow(tmp_path):
-    actionlint = program("actionlint", "`micromamba install -c conda-forge actionlint` or `brew install actionlint`")
+    actionlint = program("actionlint")
     workflows = tmp_path / ".github/workflows"
     workflows.mkdir(parents=True)
     (tmp_path / ".git").mkdir()
