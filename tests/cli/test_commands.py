@@ -68,6 +68,7 @@ def test_the_manuals_commands_run_and_print_their_numbers(command, tmp_path):
         ("audit M rows.npy --slice pca --margin 0.5 --array q", {"through": "pca", "margin": 0.5, "array": "q"}),
         ("audit M --values rows.npy --at map_input", {"values": [[0, 1], [2, 3]], "at": "map_input"}),
         ("audit M rows.npy --columns b,0 --labels kind", {"columns": ["b", 0], "labels": "kind"}),
+        ("audit M rows.npy --columns -2,a-1 --labels -1", {"columns": [-2, "a-1"], "labels": -1}),
         ("audit M --normal 4 --steps 3 --null-draws 2", {"count": 4, "steps": 3, "null_draws": 2}),
         (
             "depth-profile M --metric negative_binomial --dispersion [2,3] --method top_k",
@@ -127,6 +128,14 @@ def test_earlier_work_is_listed_shown_downloaded_and_deleted(command, tmp_path):
     command("delete", *ids)
     for id in ids:
         assert "not_found" in command("show", id, status=2).stderr
+
+
+def test_artifacts_never_replace_the_data(command):
+    np.savez("samples.npz", x=np.load(example.DATA)[:3])
+    refused = command("audit", example.MODEL, "samples.npz", "--artifacts", ".", status=2)
+    assert "would overwrite samples.npz" in refused.stderr
+    with np.load("samples.npz") as kept:
+        assert list(kept) == ["x"]
 
 
 def test_an_unfinished_analysis_is_canceled(command, service):

@@ -1,11 +1,13 @@
 """The files and folders that commands write."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from stretchmap.cli.terminal import note
 from stretchmap.client import Client
+from stretchmap.client.files import StrPath
 from stretchmap.errors import StretchmapError
 
 
@@ -28,6 +30,16 @@ def write_text(path: Path, text: str) -> None:
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
+
+
+def check_spared(folder: Path, names: Iterable[str], inputs: Iterable[StrPath | None]) -> None:
+    """Refuse to save artifacts over a file that the command read, such as data that is called samples.npz."""
+    read = {os.path.realpath(each) for each in inputs if each}
+    for name in names:
+        if os.path.realpath(folder / name) in read:
+            raise StretchmapError(
+                "invalid_request", f"--artifacts would overwrite {folder / name}. Name another folder."
+            )
 
 
 def save_artifacts(client: Client, id: str, folder: Path, names: Sequence[str] = ()) -> None:

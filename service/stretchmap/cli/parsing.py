@@ -45,10 +45,10 @@ def bounds(text: str) -> list[tuple[float, float]]:
 
 
 def column(text: str) -> Any:
-    """A position if it is all digits, and otherwise a name. JSON quotes make digits a name."""
+    """A position if it is a whole number, and otherwise a name. JSON quotes make digits a name."""
     if text.startswith('"'):
         return json.loads(text)
-    return int(text) if text.isdecimal() else text
+    return int(text) if text.removeprefix("-").isdecimal() else text
 
 
 def columns(text: str) -> Any:

@@ -10,7 +10,7 @@ import typer
 from stretchmap.cli.connecting import Where, connected
 from stretchmap.cli.flags import Flags, flag
 from stretchmap.cli.gating import Gate, GateFlags, gating
-from stretchmap.cli.outputs import make_folder, save_artifacts
+from stretchmap.cli.outputs import check_spared, make_folder, save_artifacts
 from stretchmap.cli.progress import progress_display
 from stretchmap.cli.summary import print_summary
 from stretchmap.cli.terminal import note, print_json
@@ -76,6 +76,7 @@ def run(
             if not flags.as_json:
                 print_summary(analysis, title_of(plan))
             if flags.artifacts is not None:
+                check_spared(flags.artifacts, (artifact.name for artifact in analysis.artifacts), inputs)
                 save_artifacts(client, analysis.id, flags.artifacts)
         if gate:
             gate.decide(analysis, baseline, title_of(plan), stderr=flags.as_json)
