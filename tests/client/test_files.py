@@ -153,13 +153,19 @@ def test_a_link_to_a_model_finds_the_data_beside_its_target(tmp_path):
     assert model_files(tmp_path / "latest.onnx")["w.bin"] == tmp_path / "run7/w.bin"
 
 
-def test_a_folder_gives_its_images_in_order_and_nothing_else(tmp_path):
-    for name in ["dog/1.JPG", "cat/2.png", "cat/1.jpeg", "notes.txt", "cat/._1.png", ".cache/3.png"]:
+def test_a_folder_gives_its_images_in_order_and_warns_of_the_rest(tmp_path, caplog):
+    for name in ["dog/1.JPG", "cat/2.png", "cat/1.jpeg", "notes.txt", "cat/3.webp", "cat/._1.png", ".cache/3.png"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "cat/loop").symlink_to("..")
     with dataset_files(tmp_path) as files:
         assert list(files) == ["cat/1.jpeg", "cat/2.png", "dog/1.JPG"]
+    assert f"2 of the folder's files, such as {tmp_path / 'cat/3.webp'}" in caplog.text
+
+
+def test_masked_values_are_sent_as_nan():
+    with dataset_files(np.ma.masked_equal([[1, -9999]], -9999)) as files:
+        np.testing.assert_array_equal(np.load(files["points.npy"]), [[1, np.nan]])
 
 
 def test_data_that_cannot_be_sent_is_refused_with_the_cause(tmp_path):

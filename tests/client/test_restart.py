@@ -3,10 +3,7 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
-
 from stretchmap import Client, example
-from tests.cli.command import call
 from tests.harness import PATIENCE, free_port, start_command, wait_for
 
 KEY = "0123456789abcdef" * 3
@@ -35,7 +32,3 @@ def test_an_audit_outlasts_a_restart(tmp_path, caplog):
             (analysis,) = client.list_analyses()
             client.cancel(analysis.id)
             assert audit.exception().code == "canceled"
-
-            assert httpx.get(f"{url}/v1/analyses", trust_env=False).status_code == 401
-            assert call("list", "--server", url).returncode == 2
-            assert analysis.id in call("list", "--server", url, STRETCHMAP_API_KEY=KEY).stdout

@@ -54,23 +54,24 @@ class _Notes(logging.Handler):
 
 @contextmanager
 def connected(where: Where) -> Iterator[Client]:
-    if where.server is None:
-        with private_service(where.data_dir) as client:
-            yield client
-        return
-    if where.data_dir is not None:
+    if where.server is not None and where.data_dir is not None:
         raise StretchmapError(
             "invalid_request", "--data-dir is for a private service. Drop it, or drop --server and STRETCHMAP_SERVER."
         )
-    # A minute of retries would look like a hang if nothing were said.
-    retries, handler = logging.getLogger("stretchmap.client"), _Notes()
-    retries.addHandler(handler)
+    # Not a flag, because other users of a machine can read a command line.
+    key = os.environ.get("STRETCHMAP_API_KEY")
+    # The client warns of files that it leaves out, and of retries, which would otherwise look like a hang.
+    warnings, handler = logging.getLogger("stretchmap.client"), _Notes()
+    warnings.addHandler(handler)
     try:
-        # Not a flag, because other users of a machine can read a command line.
-        with Client(where.server, api_key=os.environ.get("STRETCHMAP_API_KEY"), retry_for=where.retry_for) as client:
+        with (
+            private_service(where.data_dir)
+            if where.server is None
+            else Client(where.server, api_key=key, retry_for=where.retry_for)
+        ) as client:
             yield client
     finally:
-        retries.removeHandler(handler)
+        warnings.removeHandler(handler)
 
 
 @contextmanager

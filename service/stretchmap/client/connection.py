@@ -111,7 +111,7 @@ class Connection:
 
     def _refusal(self, response: httpx.Response) -> StretchmapError:
         try:
-            return Problem.model_validate_json(response.read()).as_error()
+            error = Problem.model_validate_json(response.read()).as_error()
         except ValidationError:
             moved = f" It points to {response.headers['Location']}." if response.has_redirect_location else ""
             return StretchmapError(
@@ -119,6 +119,15 @@ class Connection:
                 f"{self.url} answered {response.status_code} {response.reason_phrase}, and not in Stretchmap's words."
                 f"{moved} Check the address, and any proxy in front of the service.",
             )
+        if error.code != "unauthorized":
+            return error
+        # The service's remedy is for those who write the header themselves.
+        sent = self._http.headers.get("Authorization")
+        return StretchmapError(
+            error.code,
+            f"{self.url} {'does not know this' if sent else 'needs an'} API key. Give the key, without its name, in "
+            "STRETCHMAP_API_KEY for the command line, or as `api_key` in Python.",
+        )
 
 
 def _authorization(api_key: str | None, address: httpx.URL) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Which files make up an upload, and the names they are sent under."""
 
+import logging
 import os
 import posixpath
 import tempfile
@@ -18,6 +19,7 @@ StrPath: TypeAlias = str | os.PathLike[str]
 Data: TypeAlias = StrPath | ArrayLike | Mapping[str, ArrayLike]
 Files: TypeAlias = dict[str, Path]
 
+_log = logging.getLogger("stretchmap.client")
 _IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg"})
 
 
@@ -50,17 +52,21 @@ def _outside(model: Path, location: str) -> StretchmapError:
     )
 
 
-def stored_dataset_files(data: StrPath) -> Files:
-    """A file, or the images under a folder."""
+def stored_dataset_files(data: StrPath) -> tuple[Files, list[Path]]:
+    """A file, or the images under a folder; and the folder's other files."""
     path = Path(data)
-    return _images(path) if os.path.isdir(path) else {path.name: _readable(path, "invalid_dataset")}  # noqa: PTH112
+    return _images(path) if os.path.isdir(path) else ({path.name: _readable(path, "invalid_dataset")}, [])  # noqa: PTH112
 
 
 @contextmanager
 def dataset_files(data: Data) -> Iterator[Files]:
     """The data's files. Arrays are written to one that lasts as long as the context."""
     if isinstance(data, str | os.PathLike):
-        yield stored_dataset_files(data)
+        files, others = stored_dataset_files(data)
+        if others:
+            remark = "Left out as not PNG or JPEG: %d of the folder's files, such as %s. To send all, zip the folder."
+            _log.warning(remark, len(others), min(others))
+        yield files
         return
     with tempfile.TemporaryDirectory(prefix="stretchmap-") as folder:
         if isinstance(data, Mapping):
@@ -75,7 +81,8 @@ def dataset_files(data: Data) -> Iterator[Files]:
 
 def _array(values: ArrayLike) -> NDArray[Any]:
     try:
-        array = np.asarray(values)
+        # Under a mask lies a filler, such as -9999, which would pass for a value.
+        array = np.where(np.ma.getmask(values), np.nan, values) if np.ma.is_masked(values) else np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:
         raise StretchmapError("invalid_dataset", f"The data cannot be made into an array: {error}") from error
     if array.dtype.hasobject:
@@ -85,25 +92,26 @@ def _array(values: ArrayLike) -> NDArray[Any]:
     return array
 
 
-def _images(folder: Path) -> Files:
+def _images(folder: Path) -> tuple[Files, list[Path]]:
     def refuse(error: OSError) -> None:
         raise StretchmapError("invalid_dataset", f"{error.filename} cannot be read: {error.strerror}.")
 
-    images = {}
+    images, others = {}, []
     visited = set()
     # Datasets are often put together from links, so those are followed, but into each folder only once.
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         visited.add(Path(parent).resolve())
         folders[:] = sorted(f for f in folders if not f.startswith(".") and Path(parent, f).resolve() not in visited)
-        for name in names:
-            path = Path(parent, name)
-            if not name.startswith(".") and path.suffix.lower() in _IMAGE_SUFFIXES:
+        for path in (Path(parent, name) for name in names if not name.startswith(".")):
+            if path.suffix.lower() in _IMAGE_SUFFIXES:
                 images[path.relative_to(folder).as_posix()] = _readable(path, "invalid_dataset")
+            else:
+                others.append(path)
     if not images:
         raise StretchmapError(
-            "invalid_dataset", f"The folder {folder} holds no PNG or JPEG images. For other data, name the file itself."
+            "invalid_dataset", f"The folder {folder} holds no PNG or JPEG images. Name one file, or zip the folder."
         )
-    return dict(sorted(images.items()))
+    return dict(sorted(images.items())), others
 
 
 def _readable(path: Path, code: str) -> Path:

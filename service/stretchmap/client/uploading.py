@@ -43,7 +43,15 @@ def upload(
             ("file", (name, stack.enter_context(_OpenedOnRead(path, offset, report))))
             for (name, path), offset in zip(named, offsets, strict=True)
         ]
-        return connection.fetch(answer, "POST", route, files=parts)
+        try:
+            return connection.fetch(answer, "POST", route, files=parts)
+        except StretchmapError as error:
+            if error.status != 413:
+                raise
+            # One command sends up to three uploads, and the service cannot say which of them this was.
+            what = named[0][0] + (f" and {len(named) - 1:,} more" if named[1:] else "")
+            detail = f"The upload of {what} ({total:,} bytes) was refused. {error.detail}"
+            raise StretchmapError(error.code, detail, status=error.status) from None
 
 
 def _digest(path: Path) -> str:
