@@ -228,7 +228,8 @@ def test_a_long_text_among_the_points_costs_no_more_memory_than_its_length():
         tracemalloc.stop()
 
 
-def test_a_large_number_may_be_written_without_an_exponent_as_javascript_does():
+def test_numbers_are_taken_as_javascript_writes_them_and_as_numpy_holds_them():
+    assert ValuePoints(values=[[np.float32(0.5), np.True_], np.arange(2)]).values == [[0.5, 1], [0, 1]]
     assert ValuePoints.model_validate_json('{"values": [[100000000000000000000, 0.5]]}').values == [[1e20, 0.5]]
 
 

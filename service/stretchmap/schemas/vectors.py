@@ -14,14 +14,16 @@ def as_floats(values: list[Any], noun: str, largest: float = sys.float_info.max)
     types = set(map(type, cells.ravel()))
     if any(issubclass(each, list | tuple | np.ndarray) for each in types):
         raise ValueError(f"the {noun}s must all have the same shape")
-    # Comparing with NaN would warn.
-    with np.errstate(invalid="ignore"):
-        if not all(issubclass(each, Real) for each in types) or not (np.abs(cells) <= largest).all():
-            raise ValueError(
-                f"the {noun}s must hold finite numbers between -{largest:.2g} and {largest:.2g} only: "
-                "no NaN, Infinity, null or text"
-            )
-    if cells.ndim < 2 or cells.size == 0:
+    try:
+        array = cells.astype(np.float64) if all(issubclass(each, Real | np.bool_) for each in types) else None
+    except OverflowError:
+        array = None
+    if array is None or not (np.abs(array) <= largest).all():
+        raise ValueError(
+            f"the {noun}s must hold finite numbers between -{largest:.2g} and {largest:.2g} only: "
+            "no NaN, Infinity, null or text"
+        )
+    if array.ndim < 2 or array.size == 0:
         raise ValueError(f"each {noun} must be a list of numbers, as in [[0.0, 1.0], [0.5, -1.0]]")
-    floats: list[Any] = cells.astype(np.float64).tolist()
+    floats: list[Any] = array.tolist()
     return floats
