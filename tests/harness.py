@@ -22,6 +22,8 @@ import pytest
 Value = TypeVar("Value")
 # Generous, because it is only ever waited out by a test that is failing anyway.
 PATIENCE = 180
+# None is given twice, since a server may ask for several before it listens on any.
+_PORTS = iter(random.SystemRandom().sample(range(20_000, 32_000), 12_000))
 _CONDA = "`micromamba create -p ~/.local/stretchmap-tools -c conda-forge {}` and put its bin folder on PATH"
 _INSTALL = {
     "redis-server": "`sudo apt-get install redis-server` or `brew install redis`",
@@ -149,6 +151,5 @@ def start_worker(env: Mapping[str, str], data_dir: Path) -> Iterator[Command]:
 def free_port() -> int:
     """A port that stays free while its server restarts: the kernel gives outgoing connections higher ones."""
     while True:
-        port = random.SystemRandom().randrange(20_000, 32_000)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
             return port

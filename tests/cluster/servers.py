@@ -179,9 +179,8 @@ class S3(Server):
     def __init__(self, arguments: list[str] | None = None) -> None:
         super().__init__()
         self._arguments = arguments or ["server", "-s3", "-s3.port.iceberg=0", "-master.peers=none"]
-        parts = ["master", "volume", "filer"]
-        ports = [f"{part}.port" for part in parts] + [f"{part}.port.grpc" for part in [*parts, "s3"]]
-        self._ports = [f"-s3.port={self.port}", *(f"-{name}={free_port()}" for name in ports)]
+        self._http_ports = {"master": free_port(), "volume": free_port(), "filer": free_port(), "s3": self.port}
+        self._grpc_ports = {part: free_port() for part in self._http_ports}
 
     @property
     def env(self) -> dict[str, str]:
@@ -200,10 +199,18 @@ class S3(Server):
         local = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-master.telemetry=false"]
         local += [f"-dir={self.folder}", "-volume.minFreeSpace=100MiB"]
         local += [f"-{part}.localSocket={self.folder}/{part}.sock" for part in ("s3", "filer")]
-        line = [self.program, *self._arguments, *local, *self._ports]
+        local += [f"-{part}.port={port}" for part, port in self._http_ports.items()]
+        local += [f"-{part}.port.grpc={port}" for part, port in self._grpc_ports.items()]
+        line = [self.program, f"-logdir={self.folder}", *self._arguments, *local]
         return subprocess.Popen(line, env={"PATH": os.environ["PATH"], **self.env}, **options)
 
     def answers(self):
         with suppress(httpx.TransportError):
             return httpx.get(f"http://127.0.0.1:{self.port}/healthz", trust_env=False).is_success
         return False
+
+    def __exit__(self, *_):
+        super().__exit__()
+        # No flag moves these.
+        for part, port in self._grpc_ports.items():
+            Path(f"/tmp/seaweedfs-{part}-grpc-{port}.sock").unlink(missing_ok=True)
