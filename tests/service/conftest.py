@@ -28,13 +28,16 @@ def store(tmp_path, no_settings):
 
 @pytest.fixture(params=["sqlite-folder", "postgresql-s3"])
 def backend(request, tmp_path, no_settings, monkeypatch):
-    """Settings for an empty store of each kind."""
-    if request.param == "sqlite-folder":
-        return Settings(data_dir=tmp_path)
-    postgres, s3 = request.getfixturevalue("postgres"), request.getfixturevalue("s3")
-    for name, value in s3.env.items():
-        monkeypatch.setenv(name, value)
-    return Settings(data_dir=tmp_path, database_url=postgres.new_url(), storage_url=s3.new_url())
+    """Settings for an empty store of each kind. `every_pair` adds the two mixed ones."""
+    urls = {}
+    if "postgresql" in request.param:
+        urls["database_url"] = request.getfixturevalue("postgres").new_url()
+    if "s3" in request.param:
+        s3 = request.getfixturevalue("s3")
+        urls["storage_url"] = s3.new_url()
+        for name, value in s3.env.items():
+            monkeypatch.setenv(name, value)
+    return Settings(data_dir=tmp_path, **urls)
 
 
 @pytest.fixture

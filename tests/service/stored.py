@@ -2,6 +2,7 @@
 
 import hashlib
 
+import pytest
 from obstore.store import from_url
 
 from stretchmap.errors import StretchmapError
@@ -14,6 +15,10 @@ from tests.service.support import blob_names, request, spool
 TENANT = "default"
 LONG, EXPIRED = 600, -1
 PROBLEM = Problem.of(StretchmapError("invalid_model", "It is cut short."))
+# For the tests in which rows and blobs must agree.
+every_pair = pytest.mark.parametrize(
+    "backend", ["sqlite-folder", "sqlite-s3", "postgresql-folder", "postgresql-s3"], indirect=True
+)
 
 
 def digest(content):

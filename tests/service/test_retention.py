@@ -9,7 +9,7 @@ from sqlalchemy import update
 from stretchmap.errors import StretchmapError
 from stretchmap.store import analyses, jobs, retention, shards, tables, uploads
 from stretchmap_worker.blob_cache import BlobCache
-from tests.service.stored import LONG, PROBLEM, TENANT, add_model, digest, stored_blobs, submit
+from tests.service.stored import LONG, PROBLEM, TENANT, add_model, digest, every_pair, stored_blobs, submit
 from tests.service.support import spool
 
 WEEK = timedelta(days=7)
@@ -29,6 +29,7 @@ def ended(store, model, shard, **fields):
     return key
 
 
+@every_pair
 def test_retention_spares_what_is_used_and_all_that_it_needs(any_store, backend):
     store = any_store
     ended(store, add_model(store, b"forgotten"), b"forgotten shard")
@@ -87,8 +88,9 @@ def test_the_blob_cache_keeps_the_recently_used_within_its_limit(any_store, tmp_
     assert list(folder.iterdir()) == []
 
 
-def test_the_blob_cache_keeps_no_damaged_download(store, tmp_path):
+@pytest.mark.parametrize("limit", [0, 100])
+def test_a_damaged_download_is_neither_used_nor_kept(store, tmp_path, limit):
     store.objects.put(TENANT, digest(b"meant"), spool(store, b"other").path)
     with pytest.raises(StretchmapError, match="damaged"):
-        list(BlobCache(store, tmp_path / "cache", limit=100).stream(TENANT, digest(b"meant")))
+        list(BlobCache(store, tmp_path / "cache", limit).stream(TENANT, digest(b"meant")))
     assert list((tmp_path / "cache").iterdir()) == []

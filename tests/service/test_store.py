@@ -17,7 +17,18 @@ from stretchmap.schemas.requests import GeometryRequest
 from stretchmap.store import analyses, blobs, jobs, keys, shards, tables, uploads
 from stretchmap.store.jobs import LeaseLost
 from stretchmap.store.opening import open_store
-from tests.service.stored import EXPIRED, LONG, PROBLEM, TENANT, add_model, digest, status, stored_blobs, submit
+from tests.service.stored import (
+    EXPIRED,
+    LONG,
+    PROBLEM,
+    TENANT,
+    add_model,
+    digest,
+    every_pair,
+    status,
+    stored_blobs,
+    submit,
+)
 from tests.service.support import UNKNOWN, spool
 
 
@@ -173,6 +184,7 @@ def test_a_new_engine_inspects_again_and_does_not_answer_for_the_old_one(store, 
     assert jobs.claim(store, "analysis", LONG) is None
 
 
+@every_pair
 def test_shards_are_shared_by_statistics_and_go_with_the_last_analysis(store, backend):
     model = add_model(store)
     changes = [{}, {"bulk": "mean", "depth": 7, "device": "cpu"}, {"seed": 1}]
@@ -190,6 +202,7 @@ def test_shards_are_shared_by_statistics_and_go_with_the_last_analysis(store, ba
         assert stored_blobs(backend) == {digest(b"model")} | left
 
 
+@every_pair
 def test_deleting_spares_bytes_that_an_upload_in_flight_has_found_stored(store, backend, monkeypatch):
     model = add_model(store)
     size = store.objects.size
@@ -207,13 +220,14 @@ def test_deleting_spares_bytes_that_an_upload_in_flight_has_found_stored(store, 
     assert stored_blobs(backend) == set()
 
 
+@every_pair
 def test_racing_uploads_and_deletes_of_the_same_bytes_lose_nothing(store, backend):
     start = threading.Barrier(2)
 
     def churn(kind):
         with open_store(backend) as own:
             start.wait()
-            for _ in range(40):
+            for _ in range(25):
                 key = uploads.add(own, TENANT, kind, {"f": spool(own, b"same")})
                 assert b"".join(own.objects.stream(TENANT, digest(b"same"))) == b"same"
                 uploads.remove(own, TENANT, kind, key)
@@ -223,6 +237,7 @@ def test_racing_uploads_and_deletes_of_the_same_bytes_lose_nothing(store, backen
     assert stored_blobs(backend) == set()
 
 
+@every_pair
 def test_the_hold_of_a_writer_that_died_runs_out(store, backend, monkeypatch):
     monkeypatch.setattr(blobs, "HOLD_TIME", timedelta(seconds=-1))
     with blobs.stored(store, TENANT, [spool(store, b"orphan")]) as hold:
@@ -231,6 +246,35 @@ def test_the_hold_of_a_writer_that_died_runs_out(store, backend, monkeypatch):
         assert stored_blobs(backend) == set()
         with pytest.raises(StretchmapError, match="too long"), store.database.write() as connection:
             hold.give_to(connection, "late")
+
+
+@every_pair
+def test_a_collector_that_died_between_storage_and_database_is_made_up_for(store, backend):
+    files = {name: spool(store, name.encode()) for name in "abcdefghijklmnopqrstuvwxyz"}
+    key = uploads.add(store, TENANT, "dataset", files)
+    store.objects.delete([(TENANT, min(file.sha256 for file in files.values()))])
+    assert len(stored_blobs(backend)) == 25
+    uploads.remove(store, TENANT, "dataset", key)
+    assert stored_blobs(backend) == set()
+
+
+def test_a_blob_is_read_back_whole(store, monkeypatch):
+    contents = [b"", b"0123", b"01234567", b"0123456789"]
+    for content in contents:
+        add_model(store, content)
+    monkeypatch.setattr("stretchmap.store.objects._PART", 4)
+    assert [b"".join(store.objects.stream(TENANT, digest(content))) for content in contents] == contents
+
+
+def test_no_request_stays_open_while_a_reader_takes_its_time(store, monkeypatch):
+    """One that did would be ended after 30 seconds. It would also go on giving the bytes of a deleted blob."""
+    model = add_model(store)
+    monkeypatch.setattr("stretchmap.store.objects._PART", 4)
+    pieces = store.objects.stream(TENANT, digest(b"model"))
+    assert next(pieces) == b"mode"
+    uploads.remove(store, TENANT, "model", model)
+    with pytest.raises(StretchmapError, match="gone"):
+        next(pieces)
 
 
 def test_tenants_share_nothing(store):

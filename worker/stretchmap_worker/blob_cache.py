@@ -1,16 +1,16 @@
 """A worker's own copies of remote blobs, so that a model is downloaded once and not for each job."""
 
+import hashlib
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from stretchmap.errors import StretchmapError
 from stretchmap.store.opening import Store
-from stretchmap.store.scratch import Spool
+from stretchmap.store.scratch import temporary_folder
 
 # So that the copies of a deleted upload do not stay for ever.
 _IDLE_SECONDS = 24 * 3600
@@ -26,7 +26,7 @@ class BlobCache:
         folder.mkdir(exist_ok=True)
         self.trim()
 
-    def stream(self, tenant: str, sha256: str) -> Iterator[bytes | memoryview]:
+    def stream(self, tenant: str, sha256: str) -> Iterator[bytes]:
         # By tenant, or the speed of a job would tell one tenant what another has uploaded.
         path = self._folder / f"{sha256}-{tenant}"
         try:
@@ -52,22 +52,23 @@ class BlobCache:
                     path.unlink(missing_ok=True)
                     self._used -= size
 
-    def _download(self, tenant: str, sha256: str, path: Path) -> Iterator[memoryview]:
-        with tempfile.TemporaryDirectory(dir=self._store.scratch) as folder:
-            size = 0
-            with closing(Spool(Path(folder, "blob"))) as spool:
+    def _download(self, tenant: str, sha256: str, path: Path) -> Iterator[bytes]:
+        with temporary_folder(self._store.scratch) as folder:
+            size, digest, copy = 0, hashlib.sha256(), folder / "blob"
+            with copy.open("xb") as file:
                 for piece in self._store.objects.stream(tenant, sha256):
                     size += len(piece)
+                    digest.update(piece)
                     if size <= self._limit:
-                        spool.write(piece)
+                        file.write(piece)
                     yield piece
+            if digest.hexdigest() != sha256:
+                raise StretchmapError("unavailable", f"The storage sent damaged bytes for {sha256}. Check the bucket.")
             if size > self._limit:
                 return
-            if spool.sha256 != sha256:
-                raise StretchmapError("unavailable", f"The storage sent damaged bytes for {sha256}. Check the bucket.")
             with self._lock:
                 if self._used + size > self._limit:
                     # A tenth more than is needed, or an upload of many small files would list the folder for each.
                     self.trim(size + self._limit // 10)
-                spool.path.replace(path)
+                copy.replace(path)
                 self._used += size

@@ -13,7 +13,8 @@ from stretchmap.errors import StretchmapError
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
-_CHUNK = 2**20
+# What one request carries. The client ends a request after 30 seconds, however steadily its bytes flow.
+_PART = 8 * 2**20
 
 
 def _path(tenant: str, sha256: str) -> str:
@@ -48,22 +49,18 @@ class Objects:
         with _reported():
             try:
                 # Each part in flight is held in memory.
-                self._store.put(_path(tenant, sha256), source, chunk_size=8 * _CHUNK, max_concurrency=2)
+                self._store.put(_path(tenant, sha256), source, chunk_size=_PART, max_concurrency=2)
             except FileNotFoundError as error:
                 detail = "The blob storage has no such bucket. Create it, or correct STRETCHMAP_STORAGE_URL."
                 raise StretchmapError("unavailable", detail) from error
 
-    def stream(self, tenant: str, sha256: str) -> Iterator[memoryview]:
+    def stream(self, tenant: str, sha256: str) -> Iterator[bytes]:
         """The content in pieces. A missing object is reported by this call, before the first piece is asked for."""
         with _reported():
-            result = self._store.get(_path(tenant, sha256))
-
-        def pieces() -> Iterator[memoryview]:
-            with _reported():
-                for piece in result.stream(min_chunk_size=_CHUNK):
-                    yield memoryview(piece)
-
-        return pieces()
+            whole = self._store.get(_path(tenant, sha256))
+            if (size := whole.meta["size"]) <= _PART:
+                return iter([bytes(whole.bytes())])
+        return (self.read(tenant, sha256, start, min(_PART, size - start)) for start in range(0, size, _PART))
 
     def read(self, tenant: str, sha256: str, start: int, length: int) -> bytes:
         with _reported():
@@ -71,9 +68,12 @@ class Objects:
 
     def delete(self, blobs: Sequence[tuple[str, str]]) -> None:
         """Remove `(tenant, sha256)` pairs, which need not exist."""
-        for tenant, sha256 in blobs:
+        paths = [_path(*blob) for blob in blobs]
+        # The collector's locks end when its transaction idles, so a bucket gets one request. A folder would stop at the
+        # first file that is missing.
+        for some in [paths] if self.remote else paths:
             with _reported(), suppress(FileNotFoundError):
-                self._store.delete(_path(tenant, sha256))
+                self._store.delete(some)
 
 
 class ObjectFile(io.RawIOBase):
