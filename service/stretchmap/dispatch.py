@@ -2,9 +2,11 @@
 
 import logging
 import queue
+import re
 import threading
 import uuid
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 from celery import Celery
 
@@ -16,14 +18,27 @@ TASK = "stretchmap.work"
 _log = logging.getLogger(__name__)
 
 
+def _is_redis_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("redis", "rediss"):
+            return parts.port != 0 and re.fullmatch(r"/?[0-9]*", parts.path) is not None
+    except ValueError:
+        return False
+    return parts.scheme == "redis+socket"
+
+
 class Dispatcher:
     """Publishes from a thread of its own, so that a broker that is down or frozen holds up no request."""
 
     def __init__(self, settings: Settings) -> None:
         self.embedded = settings.broker_url is None
         self._url = settings.broker_url.get_secret_value() if settings.broker_url else "memory://localhost/"
-        if not self.embedded and not self._url.startswith(("redis://", "rediss://", "redis+socket://")):
-            detail = "STRETCHMAP_BROKER_URL must be a Redis address, such as redis://127.0.0.1:6379/0."
+        if not self.embedded and not _is_redis_address(self._url):
+            detail = (
+                "STRETCHMAP_BROKER_URL must be a Redis address, such as redis://:PASSWORD@127.0.0.1:6379/0, with any "
+                "of /?#[] in the password percent-encoded."
+            )
             raise StretchmapError("invalid_settings", detail)
         # In-memory queues are global to the process, which may run several services.
         self._prefix = f"stretchmap-{uuid.uuid4().hex}" if self.embedded else "stretchmap"

@@ -63,6 +63,7 @@ def test_two_private_services_share_a_folder_and_leave_nothing_running(tmp_path,
         ("serve", {"STRETCHMAP_JOB_MEMORY": "plenty"}, "STRETCHMAP_JOB_MEMORY"),
         ("serve", {"STRETCHMAP_DATABASE_URL": "hunter2"}, "STRETCHMAP_DATABASE_URL"),
         ("serve", {"STRETCHMAP_BROKER_URL": "hunter2"}, "STRETCHMAP_BROKER_URL"),
+        ("worker", {"STRETCHMAP_BROKER_URL": "redis://:hunter2/x@127.0.0.1:1/0"}, "STRETCHMAP_BROKER_URL"),
         ("worker", {}, "STRETCHMAP_BROKER_URL"),
     ],
 )

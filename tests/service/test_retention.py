@@ -1,5 +1,6 @@
 """What clean-up removes, and what it must not."""
 
+import json
 import os
 from datetime import timedelta
 
@@ -13,6 +14,7 @@ from tests.service.stored import LONG, PROBLEM, TENANT, add_model, digest, every
 from tests.service.support import spool
 
 WEEK = timedelta(days=7)
+REPORT = json.dumps([{"name": "report.html", "size": 0, "sha256": digest(b"")}])
 
 
 def age_everything(store):
@@ -50,13 +52,17 @@ def test_retention_spares_what_is_used_and_all_that_it_needs(any_store, backend)
     assert stored_blobs(backend) == set(map(digest, [b"kept", b"shared shard", b"awaited", b"looked up", b"pending"]))
 
 
-def test_a_cache_hit_counts_as_use(store):
+def test_a_cache_hit_and_a_download_count_as_use(store):
     model = add_model(store)
     key, _ = submit(store, model)
     with store.database.write() as connection:
         jobs.end_analysis(connection, jobs.unfinished_users(connection, 1)[0], "succeeded")
+        connection.execute(update(tables.analyses).values(artifacts=REPORT))
     age_everything(store)
     assert submit(store, model) == (key, True)
+    assert retention.expire(store, WEEK) == 0
+    age_everything(store)
+    analyses.artifact(store, TENANT, key, "report.html")
     assert retention.expire(store, WEEK) == 0
 
 

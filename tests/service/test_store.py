@@ -3,6 +3,8 @@
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -275,6 +277,51 @@ def test_no_request_stays_open_while_a_reader_takes_its_time(store, monkeypatch)
     uploads.remove(store, TENANT, "model", model)
     with pytest.raises(StretchmapError, match="gone"):
         next(pieces)
+
+
+def test_requests_that_arrive_together_fill_the_queue_and_no_more(store, backend):
+    model, store = add_model(store), replace(store, max_queued_jobs=3)
+    others = [add_model(store, b"other %d" % number) for number in range(8)]
+    start = threading.Barrier(len(others))
+
+    def accepted(step, *arguments, **options):
+        start.wait()
+        with suppress(StretchmapError):
+            return step(store, *arguments, **options)
+        return None
+
+    # Each names another model, so that no upload's lock puts them in a row.
+    with ThreadPoolExecutor(len(others)) as pool:
+        queued = [*filter(None, pool.map(lambda other: accepted(submit, other), others))]
+        pending = [*filter(None, pool.map(lambda other: accepted(add_model, other.encode(), ready=False), others))]
+    assert (len(queued), len(pending)) == (3, 3)
+    blobs.collect(store)
+    assert len(stored_blobs(backend)) == 1 + len(others) + 3
+
+    with pytest.raises(StretchmapError, match="3 unfinished analyses") as refusal:
+        submit(store, model)
+    assert (refusal.value.code, refusal.value.status) == ("limit_exceeded", 429)
+    assert add_model(store, ready=False) == model
+    analyses.cancel(store, TENANT, queued[0][0])
+    key, _ = submit(store, model)
+    assert submit(store, model) == (key, True)
+
+
+def test_shards_go_when_their_last_two_analyses_are_deleted_at_once(store, backend):
+    model, start = add_model(store), threading.Barrier(2)
+
+    def remove(key):
+        analyses.cancel(store, TENANT, key)
+        start.wait()
+        analyses.remove(store, TENANT, key)
+
+    for seed in range(5):
+        pair = [submit(store, model, seed=seed, bulk=bulk)[0] for bulk in ("rms", "mean")]
+        lease = jobs.claim(store, "analysis", LONG)
+        shards.add(store, lease, TENANT, analyses.inputs(store, lease).work_key, "0.npz", spool(store, b"shard"))
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(remove, pair))
+        assert stored_blobs(backend) == {digest(b"model")}
 
 
 def test_tenants_share_nothing(store):

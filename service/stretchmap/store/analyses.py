@@ -15,8 +15,8 @@ from stretchmap.schemas.events import AnalysisState
 from stretchmap.schemas.kinds import AnalysisRequest, AnalysisResult, points_of
 from stretchmap.schemas.points import dataset_of, stated_count
 from stretchmap.schemas.resources import Analysis, AnalysisStatus, Artifact, Page, Progress, UploadedFile
-from stretchmap.store import blobs, jobs, keys, shards, tables, uploads, usage, webhooks
-from stretchmap.store.database import upsert
+from stretchmap.store import blobs, jobs, keys, quota, shards, tables, uploads, usage, webhooks
+from stretchmap.store.database import lock_tenant, upsert
 from stretchmap.store.jobs import Lease, LeaseLost
 from stretchmap.store.opening import Store
 from stretchmap.store.paging import page
@@ -72,10 +72,11 @@ def submit(store: Store, tenant: str, request: AnalysisRequest) -> tuple[str, bo
                 break
         if not cached and (links := [{"analysis": seq, "upload": upload["seq"]} for upload in named]):
             connection.execute(upsert(connection, analysis_uploads).on_conflict_do_nothing(), links)
-        if not cached and not error:
-            jobs.enqueue(connection, jobs.queue_for(request.device), analysis=seq)
         if request.webhook:
             webhooks.subscribe(connection, seq, tenant, request.webhook)
+        if not cached and not error:
+            jobs.enqueue(connection, jobs.queue_for(request.device), analysis=seq)
+            quota.check_analyses(connection, tenant, store.max_queued_jobs)
     return key, cached
 
 
@@ -103,8 +104,10 @@ def listing(store: Store, tenant: str, status: AnalysisStatus | None, cursor: in
 
 
 def artifact(store: Store, tenant: str, key: str, name: str) -> Artifact:
+    columns = (analyses.c[column] for column in ("seq", "id", "status", "used_at", "artifacts"))
     with store.database.read() as connection:
-        row = _one(connection, select(analyses.c.id, analyses.c.status, analyses.c.artifacts), tenant, key)
+        row = _one(connection, select(*columns), tenant, key)
+    usage.note_read(store, analyses, row)
     if row["status"] != "succeeded":
         remedy = "Wait for it." if row["status"] in UNFINISHED else "Submit it again."
         raise StretchmapError("conflict", f"Only a succeeded analysis has files; this one is {row['status']}. {remedy}")
@@ -135,6 +138,8 @@ def discard(connection: Connection, seq: int) -> None:
     """Delete a finished analysis that is locked, and release its files."""
     columns = (analyses.c.tenant, analyses.c.id, analyses.c.work_key)
     tenant, key, work_key = connection.execute(delete(analyses).where(analyses.c.seq == seq).returning(*columns)).one()
+    # Or two analyses that go at once would each leave the shards to the other, and a new one could be given them.
+    lock_tenant(connection, tenant)
     blobs.release(connection, tenant, _owner(key))
     if not connection.scalar(select(exists().where(analyses.c.tenant == tenant, analyses.c.work_key == work_key))):
         shards.remove(connection, tenant, work_key)

@@ -7,11 +7,10 @@ from datetime import timedelta
 from sqlalchemy import exists, func, select
 
 from stretchmap.errors import ERRORS
+from stretchmap.store import quota
 from stretchmap.store.jobs import QUEUES
 from stretchmap.store.opening import Store
 from stretchmap.store.tables import analyses, jobs, now, uploads
-
-_UNFINISHED = ("queued", "running")
 
 
 @dataclass
@@ -64,21 +63,18 @@ def _code(error: str | None) -> str | None:
 
 
 def unfinished_analyses(store: Store, tenant: str) -> int:
-    query = select(func.count()).where(analyses.c.tenant == tenant, analyses.c.status.in_(_UNFINISHED))
     with store.database.read() as connection:
-        return connection.execute(query).scalar_one()
+        return quota.unfinished_analyses(connection, tenant)
 
 
 def pending_uploads(store: Store, tenant: str) -> int:
-    # Counted from the jobs, which are few, however many uploads are stored.
-    owner = select(uploads.c.tenant).where(uploads.c.seq == jobs.c.upload).scalar_subquery()
     with store.database.read() as connection:
-        return connection.execute(select(func.count()).where(jobs.c.upload.is_not(None), owner == tenant)).scalar_one()
+        return quota.pending_uploads(connection, tenant)
 
 
 def is_cached(store: Store, tenant: str, key: str) -> bool:
     """Whether submitting this analysis would start no work."""
-    alive = analyses.c.status.in_([*_UNFINISHED, "succeeded"])
+    alive = analyses.c.status.not_in(["failed", "canceled"])
     with store.database.read() as connection:
         return bool(connection.scalar(select(exists().where(analyses.c.tenant == tenant, analyses.c.id == key, alive))))
 

@@ -1,6 +1,7 @@
 """Connections, transactions and migrations."""
 
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -16,8 +17,9 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from stretchmap.errors import StretchmapError
 
-# Any number that no other user of the database locks.
+# Any numbers that no other user of the database locks.
 _MIGRATION_LOCK = int.from_bytes(b"stretch")
+_TENANT_LOCKS = int.from_bytes(b"smap") << 32
 # libpq's own defaults wait for minutes on a server that has vanished. The URL may override these.
 _LIBPQ = {"connect_timeout": "5", "keepalives_idle": "10", "keepalives_interval": "5", "tcp_user_timeout": "30000"}
 
@@ -81,6 +83,13 @@ class Database:
 def upsert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
     """An INSERT that can take an ON CONFLICT clause."""
     return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def lock_tenant(connection: Connection, tenant: str) -> None:
+    """Wait for the other write transactions that have called this, so that the next statement sees their rows."""
+    # SQLite has one writer anyway.
+    if connection.dialect.name != "sqlite":
+        connection.execute(select(func.pg_advisory_xact_lock(_TENANT_LOCKS + zlib.crc32(tenant.encode()))))
 
 
 def _configure_sqlite(connection: Any, _record: Any) -> None:

@@ -24,6 +24,7 @@ class Store:
     objects: Objects
     scratch: Path
     """A folder that belongs to this process."""
+    max_queued_jobs: int
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def open_store(settings: Settings) -> Iterator[Store]:
         except OSError as error:
             detail = f"The data folder {settings.data_dir} cannot be used ({error}). Choose another with --data-dir."
             raise StretchmapError("invalid_settings", detail) from error
-        yield Store(database, objects, scratch)
+        yield Store(database, objects, scratch, settings.max_queued_jobs)
 
 
 def _database(settings: Settings, stack: ExitStack) -> Database:

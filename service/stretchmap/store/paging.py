@@ -17,7 +17,8 @@ def page(
         query = query.where(seq < cursor)
     rows: list[RowMapping] = []
     text = 0
-    with connection.execute(query.order_by(seq.desc()).limit(limit + 1)) as result:
+    # A few at a time, or PostgreSQL's driver would take in every row before the first is looked at.
+    with connection.execute(query.order_by(seq.desc()).limit(limit + 1).execution_options(yield_per=16)) as result:
         for row in result.mappings():
             if len(rows) == limit or text > _PAGE_TEXT:
                 return rows, str(rows[-1]["seq"])

@@ -15,10 +15,8 @@ def expire(store: Store, age: timedelta) -> int:
     """Remove a batch of finished analyses, then of uploads that no analysis names, and count them."""
     cutoff = now() - age
     analysis, upload = tables.analyses.c, tables.uploads.c
-    old_analyses = select(analysis.seq, analysis.tenant, analysis.id).where(
-        analysis.used_at < cutoff, analysis.status.not_in(analyses.UNFINISHED)
-    )
-    old_uploads = select(upload.seq, upload.tenant, upload.kind, upload.id).where(
+    old_analyses = select(analysis.seq).where(analysis.used_at < cutoff, analysis.status.not_in(analyses.UNFINISHED))
+    old_uploads = select(upload.seq).where(
         upload.used_at < cutoff, upload.status != "pending", ~exists().where(analysis_uploads.c.upload == upload.seq)
     )
     count = 0
@@ -27,13 +25,13 @@ def expire(store: Store, age: timedelta) -> int:
         (old_uploads, upload.seq, uploads.discard),
     ):
         with store.database.read() as connection:
-            found = connection.execute(query.limit(BATCH)).all()
-        for row in found:
+            found = connection.scalars(query.limit(BATCH)).all()
+        for old in found:
             with store.database.write() as connection:
                 # Asked again once the row is locked, in a statement that sees whatever used it meanwhile.
-                locked = connection.scalar(select(seq).where(seq == row.seq).with_for_update(skip_locked=True))
-                if locked and connection.scalar(query.where(seq == row.seq)):
-                    discard(connection, row.seq)
+                locked = connection.scalar(select(seq).where(seq == old).with_for_update(skip_locked=True))
+                if locked and connection.scalar(query.where(seq == old)):
+                    discard(connection, old)
                     count += 1
     blobs.collect(store)
     return count

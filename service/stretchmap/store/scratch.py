@@ -61,6 +61,8 @@ def _remove(folder: Path) -> None:
             for entry in list(entries):
                 with suppress(OSError):
                     if entry.is_dir(follow_symlinks=False):
+                        # A child can make a folder that only root could move or list.
+                        Path(entry).chmod(0o700)
                         pending.append(Path(entry).rename(folder / uuid.uuid4().hex))
                     else:
                         Path(entry).unlink()

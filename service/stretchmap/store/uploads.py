@@ -10,7 +10,7 @@ from stretchmap.errors import StretchmapError
 from stretchmap.identity import upload_id
 from stretchmap.schemas.inspection import DatasetInfo, ModelInfo
 from stretchmap.schemas.resources import Dataset, Model, Page, UploadedFile
-from stretchmap.store import blobs, jobs, usage
+from stretchmap.store import blobs, jobs, quota, usage
 from stretchmap.store.database import upsert
 from stretchmap.store.jobs import Lease, LeaseLost
 from stretchmap.store.opening import Store
@@ -37,6 +37,9 @@ def add(store: Store, tenant: str, kind: Kind, files: Mapping[str, Spool]) -> st
         elif (known := lock(connection, tenant, kind, key))["status"] == "invalid":
             # The cause may have been the worker's: a limit since raised, a crash.
             _inspect_again(connection, known["seq"])
+        else:
+            return key
+        quota.check_uploads(connection, tenant, store.max_queued_jobs)
     return key
 
 

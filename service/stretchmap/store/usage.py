@@ -1,9 +1,11 @@
 """Records when a resource was last used, which keeps retention away from it."""
 
+from contextlib import suppress
 from datetime import timedelta
 
 from sqlalchemy import Connection, RowMapping, Table, update
 
+from stretchmap.errors import StretchmapError
 from stretchmap.store.opening import Store
 from stretchmap.store.tables import now
 
@@ -18,7 +20,8 @@ def note_use(connection: Connection, table: Table, row: RowMapping) -> None:
 
 def note_read(store: Store, table: Table, row: RowMapping) -> None:
     if _is_stale(row):
-        with store.database.write() as connection:
+        # A database on a full disk can still be read, and so should the results in it.
+        with suppress(StretchmapError), store.database.write() as connection:
             note_use(connection, table, row)
 
 

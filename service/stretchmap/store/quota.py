@@ -1,0 +1,38 @@
+"""The limit on one tenant's unfinished jobs.
+
+A transaction that has added a job checks it as its last step, so it waits for nothing while it has the tenant's lock.
+"""
+
+from sqlalchemy import Connection, func, select
+
+from stretchmap.errors import StretchmapError
+from stretchmap.store.database import lock_tenant
+from stretchmap.store.tables import analyses, jobs, uploads
+
+
+def check_analyses(connection: Connection, tenant: str, limit: int) -> None:
+    lock_tenant(connection, tenant)
+    if unfinished_analyses(connection, tenant) > limit:
+        raise _full(f"{limit:,} unfinished analyses. Wait, cancel some")
+
+
+def check_uploads(connection: Connection, tenant: str, limit: int) -> None:
+    lock_tenant(connection, tenant)
+    if pending_uploads(connection, tenant) > limit:
+        raise _full(f"{limit:,} uploads that wait for inspection. Wait, delete some")
+
+
+def unfinished_analyses(connection: Connection, tenant: str) -> int:
+    query = select(func.count()).where(analyses.c.tenant == tenant, analyses.c.status.in_(["queued", "running"]))
+    return connection.execute(query).scalar_one()
+
+
+def pending_uploads(connection: Connection, tenant: str) -> int:
+    # Counted from the jobs, which are few, however many uploads are stored.
+    owner = select(uploads.c.tenant).where(uploads.c.seq == jobs.c.upload).scalar_subquery()
+    return connection.execute(select(func.count()).where(jobs.c.upload.is_not(None), owner == tenant)).scalar_one()
+
+
+def _full(limit_and_remedy: str) -> StretchmapError:
+    detail = f"You are at the limit of {limit_and_remedy}, or raise STRETCHMAP_MAX_QUEUED_JOBS."
+    return StretchmapError("limit_exceeded", detail, status=429)
