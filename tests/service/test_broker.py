@@ -2,9 +2,10 @@
 
 import json
 import os
+import signal
 from contextlib import ExitStack
 
-from tests.cluster.servers import Redis
+from tests.cluster.servers import Redis, signal_all
 from tests.harness import start_service, start_worker
 from tests.service.support import (
     WAIT,
@@ -34,6 +35,7 @@ def test_a_separate_worker_does_the_work_through_outages(tmp_path):
             "STRETCHMAP_BROKER_URL": redis.url,
             "STRETCHMAP_STORAGE_URL": (tmp_path / "bucket").as_uri(),
             "STRETCHMAP_DATABASE_URL": f"sqlite:///{tmp_path}/elsewhere.db",
+            "STRETCHMAP_MAX_ATTEMPTS": "1",
             "PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])),
         }
         api = stack.enter_context(start_service(env, data))
@@ -57,6 +59,9 @@ def test_a_separate_worker_does_the_work_through_outages(tmp_path):
 
         path = http.post("/v1/analyses", json=request(upload(http, "model", endless_model()))).headers["location"]
         family = worker.wait_for(worker.job_processes, "the child") + worker.fork_servers()
+        # systemd signals every process of a service, and the fork server may be the first to go.
+        signal_all(family, signal.SIGTERM)
+        wait_until_gone(family[-1])
         worker.process.terminate()
         assert worker.process.wait() == 0
         assert http.get(path).json()["status"] == "queued"

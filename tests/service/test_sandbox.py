@@ -2,6 +2,9 @@
 
 import json
 import os
+import signal
+import subprocess
+import sys
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -9,18 +12,21 @@ from pathlib import Path
 import psutil
 import pytest
 
+from stretchmap.dispatch import Dispatcher
 from stretchmap.errors import StretchmapError
 from stretchmap.schemas.requests import GeometryRequest
 from stretchmap.settings import Settings
-from stretchmap.store import analyses, jobs, uploads
+from stretchmap.store import analyses, census, jobs, uploads
 from stretchmap.store.scratch import temporary_folder
 from stretchmap_worker import capacity
 from stretchmap_worker.protocol import InspectModel, Limits
-from stretchmap_worker.runner import run_job
+from stretchmap_worker.runner import Place, run_job
 from stretchmap_worker.sandbox import Sandbox
-from stretchmap_worker.supervision import ForkServerDied
+from stretchmap_worker.seats import Seat
+from stretchmap_worker.supervision import ChildKilled, ForkServerDied
+from stretchmap_worker.tasks import Worker
 from stretchmap_worker.workspace import Workspace
-from tests.harness import PATIENCE
+from tests.harness import PATIENCE, wait_for
 from tests.service.support import is_gone, request, spool, wait_until_gone
 
 
@@ -111,6 +117,24 @@ def test_a_dead_fork_server_takes_its_child_along_and_is_replaced(run):
     assert run("report").kind == "model_inspected"
 
 
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_signal_from_outside_is_not_blamed_on_the_job(run, number):
+    with pytest.raises(ChildKilled, match=number.name):
+        run("hang", lambda update: psutil.Process(update.done).send_signal(number))
+
+
+def test_a_tenant_whose_models_hang_delays_only_its_own(sandbox, store, tmp_path):
+    def add(tenant, script, name):
+        return uploads.add(store, tenant, "model", {"script": spool(store, script), name: spool(store, b"")})
+
+    settings = Settings(data_dir=tmp_path, device="cpu", inspect_seconds=2 * PATIENCE)
+    hanging, sound = [add("ann", b"hang", name) for name in "abc"], add("bob", b"report", "a")
+    with closing(Dispatcher(settings)) as dispatcher, closing(Worker(settings, store, dispatcher, sandbox)):
+        wait_for(lambda: uploads.get(store, "bob", "model", sound).status == "ready", "the sound model")
+        assert all(uploads.is_pending(store, "ann", "model", key) for key in hanging)
+    assert census.queues(store)["short"].queued == len(hanging)
+
+
 def test_an_engine_that_cannot_start_fails_jobs_with_its_error(run, tmp_path):
     with closing(Sandbox(Settings(cache_dir=tmp_path), "no_such_engine")) as broken:
         for _ in range(2):
@@ -120,7 +144,8 @@ def test_an_engine_that_cannot_start_fails_jobs_with_its_error(run, tmp_path):
 
 def test_shards_outlive_a_failed_attempt_and_reach_the_next(sandbox, store):
     def work(queue):
-        run_job(Settings(), store, sandbox, jobs.claim(store, queue, PATIENCE), threading.Event())
+        place = Place(Seat((queue,)), wake=lambda _: None)
+        run_job(Settings(), store, sandbox, jobs.claim(store, queue, PATIENCE), threading.Event(), place)
 
     def shards_given(**fields):
         key, _ = analyses.submit(store, "default", GeometryRequest(**request(model, **fields)))
@@ -172,6 +197,22 @@ def test_a_job_s_folder_is_removed_however_deep_it_is(tmp_path, monkeypatch):
             os.chdir("a")
         Path("link").symlink_to(tmp_path / "kept")
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "kept"]
+
+
+REMOVE_UNPRIVILEGED = """
+import os, pathlib, tempfile
+from stretchmap.store.scratch import temporary_folder
+if os.geteuid() == 0:
+    os.setuid(65534)
+with temporary_folder(pathlib.Path(tempfile.gettempdir())) as folder:
+    (folder / "unlisted").mkdir(0o300)
+    (folder / "unlisted/closed").mkdir(0)
+print(folder.exists())
+"""
+
+
+def test_a_job_s_folder_is_removed_whatever_its_modes():
+    assert subprocess.check_output([sys.executable, "-c", REMOVE_UNPRIVILEGED], text=True) == "False\n"
 
 
 def test_a_container_s_quota_bounds_the_machine(tmp_path):

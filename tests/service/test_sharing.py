@@ -14,6 +14,7 @@ from stretchmap.store import analyses, jobs, shards, sharing, tables, workers
 from stretchmap.store.jobs import LeaseLost
 from stretchmap.store.opening import open_store
 from stretchmap_worker.seats import Seat, plan_seats
+from stretchmap_worker.turns import Turns
 from tests.harness import wait_for
 from tests.service.stored import EXPIRED, LONG, TENANT, add_model, status, submit
 from tests.service.support import spool
@@ -112,6 +113,20 @@ def test_a_new_analysis_goes_before_helping_an_old_one(store):
     sharing.assign(store, claim(store), NAMES)
     small, _ = submit(store, model, seed=1)
     assert [analyses.inputs(store, claim(store)).id for _ in range(2)] == [small, large]
+
+
+def test_tenants_take_turns_at_inspection_and_none_has_two_at_once(store):
+    for number, tenant in enumerate(["bob", "bob", "bob", "ann", "ann", "cat"]):
+        add_model(store, b"%d" % number, tenant, ready=False)
+    turns = Turns(store, LONG)
+
+    def next_upload():
+        with turns.take() as lease:
+            return lease and lease.upload
+
+    with turns.take() as long:
+        assert [long.upload, *(next_upload() for _ in range(4))] == [1, 4, 6, 5, None]
+    assert [next_upload() for _ in range(3)] == [2, 3, None]
 
 
 def test_canceling_ends_every_job_of_an_analysis(store):

@@ -42,9 +42,10 @@ from stretchmap_worker.workspace import Workspace
 _log = logging.getLogger(__name__)
 Expected = TypeVar("Expected", bound=Outcome)
 
-
 # A job keeps its worker for this many times as long as it took to load, so that taking turns wastes little.
 _SLICE_PER_LOAD = 5
+# Before a lost job is queued again. An outage may pass meanwhile, or the signal that ended the child reach the worker
+# too: systemd sends it to every process of a service.
 _PAUSE_SECONDS = 2
 
 
@@ -53,11 +54,8 @@ class Place:
     """Where in a worker a job runs."""
 
     seat: Seat
-    wake: Callable[[Queue], None] | None = None
+    wake: Callable[[Queue], None]
     cache: BlobCache | None = None
-
-
-_ALONE = Place(Seat(("analysis", "cpu")))
 
 
 class _Left(Exception):
@@ -74,7 +72,7 @@ def run_job(
     sandbox: Sandbox,
     lease: Lease,
     stopping: threading.Event,
-    place: Place = _ALONE,
+    place: Place,
 ) -> None:
     """End the job, or put it back in its queue. If even that cannot be written, its lease runs out."""
     with (
@@ -94,19 +92,18 @@ def run_job(
         except _Stopping:
             jobs.hand_back(store, lease)
             _log.info("Handed back %s", attempt.subject)
-        except ForkServerDied:
-            _log.warning("Lost %s with the fork server", attempt.subject)
-            jobs.lose(store, lease, settings.max_attempts)
         except Exception as error:
             problem = _problem(error)
-            if problem.code == "unavailable" or isinstance(error, ChildKilled):
-                # The machine's fault, or a server's: a later attempt, or another worker, may do better.
-                _log.warning("Lost %s to %s: %r", attempt.subject, problem.code, problem.detail)
-                stopping.wait(_PAUSE_SECONDS if problem.code == "unavailable" else 0)
-                jobs.lose(store, lease, settings.max_attempts, problem)
-            else:
+            if problem.code != "unavailable" and not isinstance(error, ChildKilled | ForkServerDied):
                 _log.info("Failed %s with %s: %r", attempt.subject, problem.code, problem.detail)
                 jobs.fail(store, lease, problem)
+            elif stopping.wait(_PAUSE_SECONDS):
+                jobs.hand_back(store, lease)
+                _log.info("Handed back %s", attempt.subject)
+            else:
+                # The machine's fault, or a server's: a later attempt, or another worker, may do better.
+                _log.warning("Lost %s to %s: %r", attempt.subject, problem.code, problem.detail)
+                jobs.lose(store, lease, settings.max_attempts, problem)
 
 
 def _problem(error: Exception) -> Problem:
@@ -225,7 +222,6 @@ class _Attempt:
         assignment = sharing.assign(self._store, self._lease, wanted.names, place.seat.queues if overdue else ())
         if assignment is None:
             raise _Left
-        if place.wake:
-            for _ in range(assignment.invited):
-                place.wake(self._lease.queue)
+        for _ in range(assignment.invited):
+            place.wake(self._lease.queue)
         return assignment

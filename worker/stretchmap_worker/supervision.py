@@ -32,8 +32,12 @@ _ALLOCATION_FAILED = re.compile(
 )
 
 
-class ForkServerDied(Exception):
+class ForkServerDied(StretchmapError):
     """The child went with its fork server, which says nothing about the job."""
+
+    def __init__(self) -> None:
+        detail = "The worker's fork server died. Check the worker's log and its machine's memory, then submit again."
+        super().__init__("worker_lost", detail)
 
 
 class ChildKilled(StretchmapError):
@@ -138,7 +142,7 @@ class Child:
             words = self._words.decode(errors="replace")
             _log.log(logging.ERROR if failed else logging.DEBUG, "The job's process wrote:\n%s", words)
 
-    def _cause_of_death(self, limits: Limits) -> Exception:
+    def _cause_of_death(self, limits: Limits) -> StretchmapError:
         code = self._read_number()
         if code is None:
             return ForkServerDied()
@@ -153,6 +157,8 @@ class Child:
                 "memory. If it was memory, lower STRETCHMAP_JOB_MEMORY so that the work is cut into smaller chunks."
             )
             return ChildKilled("crashed", detail)
+        if code == -signal.SIGTERM:
+            return ChildKilled("crashed", "The job's process was ended from outside, by SIGTERM. Submit it again.")
         how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code} and no answer"
         detail = f"The job's process {how}. The file may be damaged: export it again. The worker's log has more."
         return StretchmapError("crashed", detail)

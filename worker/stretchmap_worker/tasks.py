@@ -7,7 +7,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +22,7 @@ from stretchmap_worker.blob_cache import BlobCache
 from stretchmap_worker.runner import Place, run_job
 from stretchmap_worker.sandbox import Sandbox
 from stretchmap_worker.seats import Seat, find_gpus, plan_seats
+from stretchmap_worker.turns import Turns
 
 _log = logging.getLogger(__name__)
 _SWEEP_SECONDS = 1
@@ -83,8 +84,11 @@ class Worker:
         self._cache = None
         if store.objects.remote:
             self._cache = BlobCache(store, settings.data_dir / "blob-cache", settings.blob_cache_size)
+        self._turns = Turns(store, settings.lease_seconds)
         self._announce()
         self._slots = [_Slot(dispatcher, seat, self._drain) for seat in self._seats]
+        # For other tenants, while one has a long inspection. As a consumer it would take wake-ups that it cannot use.
+        self._spare = self._repeat("spare inspection", lambda: self._drain(Seat(("short",))), _SWEEP_SECONDS)
         # Apart, since the storage may keep the tidying waiting while leases need a sweep.
         self._sweeper = self._repeat("sweep", self._sweep, _SWEEP_SECONDS)
         self._tidier = self._repeat("clean-up", self._tidy, _TIDY_SECONDS)
@@ -100,6 +104,7 @@ class Worker:
         for slot in self._slots:
             with slot.busy:
                 pass
+        self._spare.join()
         self._sweeper.join()
         with suppress(StretchmapError):
             workers.withdraw(self._store, self._name)
@@ -120,8 +125,11 @@ class Worker:
         settings, store = self._settings, self._store
         place = Place(seat, self._dispatcher.wake, self._cache)
         try:
-            while not self._stopping.is_set() and (lease := jobs.claim(store, seat.queues, settings.lease_seconds)):
-                run_job(settings, store, self._sandbox, lease, self._stopping, place)
+            while not self._stopping.is_set():
+                with self._claim(seat) as lease:
+                    if lease is None:
+                        return
+                    run_job(settings, store, self._sandbox, lease, self._stopping, place)
                 if lease.queue == "short":
                     # An analysis may have been waiting for this upload.
                     for queue in jobs.QUEUES:
@@ -129,6 +137,11 @@ class Worker:
                             self._dispatcher.wake(queue)
         except StretchmapError as error:
             _log.warning("Pausing the %s queue: %s", seat.queues[0], error.detail)
+
+    def _claim(self, seat: Seat) -> AbstractContextManager[jobs.Lease | None]:
+        if "short" in seat.queues:
+            return self._turns.take()
+        return nullcontext(jobs.claim(self._store, seat.queues, self._settings.lease_seconds))
 
     def _repeat(self, name: str, chore: Callable[[], None], seconds: float) -> threading.Thread:
         def loop() -> None:

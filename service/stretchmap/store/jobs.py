@@ -78,10 +78,26 @@ def has_work(store: Store, queue: Queue) -> bool:
         return connection.scalar(select(jobs.c.seq).where(claimable(queue)).limit(1)) is not None
 
 
-def claim(store: Store, queues: Queue | Sequence[Queue], seconds: float) -> Lease | None:
+def uploader() -> ColumnElement[str]:
+    """The tenant of an inspection. It is looked up for each job: those are few, however many uploads are stored."""
+    return select(uploads.c.tenant).where(uploads.c.seq == jobs.c.upload).scalar_subquery()
+
+
+def waiting_for_inspection(store: Store) -> Sequence[str]:
+    """The tenants that have an upload in the queue, the longest waiting first."""
+    waiting = select(uploader().label("uploader")).where(claimable("short"))
+    with store.database.read() as connection:
+        return connection.scalars(waiting.group_by("uploader").order_by(func.min(jobs.c.seq))).all()
+
+
+def claim(
+    store: Store, queues: Queue | Sequence[Queue], seconds: float, uploaded_by: str | None = None
+) -> Lease | None:
     """Lease the oldest job whose uploads have been inspected. Helping a running analysis comes last."""
     names = [queues] if isinstance(queues, str) else queues
     oldest = select(jobs.c.seq).where(claimable(*names)).order_by(jobs.c.extra, jobs.c.seq).limit(1)
+    if uploaded_by is not None:
+        oldest = oldest.where(uploader() == uploaded_by)
     if "short" not in names:
         # This locks the analysis too. The order of the two locks is free, since neither is waited for.
         oldest = oldest.join(analyses)
@@ -176,7 +192,7 @@ def hand_back(store: Store, lease: Lease) -> None:
         _requeue(connection, lease, lost=0)
 
 
-def lose(store: Store, lease: Lease, max_attempts: int, problem: Problem | None = None) -> None:
+def lose(store: Store, lease: Lease, max_attempts: int, problem: Problem) -> None:
     """Give up an attempt that broke off through no fault of the job's. If it was the last, `problem` is the error."""
     with store.database.write() as connection:
         _lose(connection, require(connection, lease), max_attempts, problem)
@@ -187,11 +203,15 @@ def sweep(store: Store, max_attempts: int) -> int:
     with store.database.read() as connection:
         expired = select(jobs).where(jobs.c.queue.in_(QUEUES), jobs.c.leased_until < now())
         leases = [Lease.of(row) for row in connection.execute(expired).mappings()]
-    count = 0
+    detail = (
+        f"The worker running this job vanished, on the last of its {max_attempts} attempts. Check the workers' logs "
+        "and their machines' memory, then submit it again."
+    )
+    vanished, count = Problem.of(StretchmapError("worker_lost", detail)), 0
     for lease in leases:
         with suppress(LeaseLost), store.database.write() as connection:
             if (row := require(connection, lease))["leased_until"] < now():
-                _lose(connection, row, max_attempts, None)
+                _lose(connection, row, max_attempts, vanished)
                 count += 1
     return count
 
@@ -211,16 +231,11 @@ def fail_without_a_device(store: Store) -> None:
                 end_analysis(connection, analysis, "failed", Problem.of(StretchmapError("device_unavailable", detail)))
 
 
-def _lose(connection: Connection, row: RowMapping, max_attempts: int, problem: Problem | None) -> None:
-    losses = row["losses"] + 1
-    if losses < max_attempts:
+def _lose(connection: Connection, row: RowMapping, max_attempts: int, problem: Problem) -> None:
+    if row["losses"] + 1 < max_attempts:
         _requeue(connection, Lease.of(row), lost=1)
-        return
-    detail = (
-        f"The worker running this job vanished on each of {losses} attempts. Check the workers' logs and their "
-        "machines' memory, then submit it again."
-    )
-    _fail(connection, Lease.of(row), problem or Problem.of(StretchmapError("worker_lost", detail)))
+    else:
+        _fail(connection, Lease.of(row), problem)
 
 
 def _requeue(connection: Connection, lease: Lease, lost: int) -> None:

@@ -7,7 +7,8 @@ from sqlalchemy import Connection, func, select
 
 from stretchmap.errors import StretchmapError
 from stretchmap.store.database import lock_tenant
-from stretchmap.store.tables import analyses, jobs, uploads
+from stretchmap.store.jobs import uploader
+from stretchmap.store.tables import analyses, jobs
 
 
 def check_analyses(connection: Connection, tenant: str, limit: int) -> None:
@@ -28,9 +29,8 @@ def unfinished_analyses(connection: Connection, tenant: str) -> int:
 
 
 def pending_uploads(connection: Connection, tenant: str) -> int:
-    # Counted from the jobs, which are few, however many uploads are stored.
-    owner = select(uploads.c.tenant).where(uploads.c.seq == jobs.c.upload).scalar_subquery()
-    return connection.execute(select(func.count()).where(jobs.c.upload.is_not(None), owner == tenant)).scalar_one()
+    query = select(func.count()).where(jobs.c.upload.is_not(None), uploader() == tenant)
+    return connection.execute(query).scalar_one()
 
 
 def _full(limit_and_remedy: str) -> StretchmapError:
