@@ -12,6 +12,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
+# Elementwise, but not tagged so by every version of torch.
+_UNTAGGED = {torch.ops.aten.hardswish, torch.ops.aten.leaky_relu, torch.ops.aten.log_sigmoid_forward}
+
 
 def example(node: Node) -> Tensor:
     value: Tensor = node.meta["example"]
@@ -36,6 +39,10 @@ def is_real(node: Node) -> bool:
 def packet_of(node: Node) -> Any:
     """The node's operator without its overload, such as `aten.add`; None for any other node."""
     return getattr(node.target, "overloadpacket", None)
+
+
+def is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet_of(node) in _UNTAGGED
 
 
 def scope_of(node: Node, kind: str) -> int | None:

@@ -18,6 +18,7 @@ from stretchmap_worker.engine.graph import (
     example,
     examples,
     is_constant,
+    is_pointwise,
     is_real,
     packet_of,
     scope_of,
@@ -28,8 +29,8 @@ aten = torch.ops.aten
 
 _LINEAR = {aten.add, aten.sub, aten.rsub, aten.neg, aten.clone, aten._to_copy, aten.where, aten.masked_fill}
 _SCALES = {aten.mul, aten.div}
-# Elementwise and not linear, but not tagged as pointwise by torch.
-_UNTAGGED = {aten.hardswish, aten.log_sigmoid_forward, aten.glu, aten._prelu_kernel}
+# Activations that torch does not count as pointwise.
+_OTHER_ACTIVATIONS = {aten.glu, aten._prelu_kernel}
 
 
 def stages(branch: Branch) -> list[Node]:
@@ -93,7 +94,7 @@ def _after_activation(products: Sequence[Node], gates: Sequence[Node]) -> Node:
     for position, (start, end) in enumerate(pairwise(gates), 1):
         between = descendants([start], partial(operator.ge, end)) - {start}
         # A normalisation that is spelt out has powers and roots too, but also a sum over the entries.
-        if any(map(_is_activation, between)) and all(_is_pointwise(node) or _is_view(node) for node in between):
+        if any(map(_is_activation, between)) and all(_is_elementwise(node) or _is_view(node) for node in between):
             # An activation that is spelt out goes on for as long as nothing but numbers enter it.
             for gate in gates[position + 1 :]:
                 if not all(map(_is_plain, ancestors([gate], stop=[end]) - {end})):
@@ -107,19 +108,21 @@ def _after_activation(products: Sequence[Node], gates: Sequence[Node]) -> Node:
     return end
 
 
-def _is_pointwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet_of(node) in _UNTAGGED
+def _is_elementwise(node: Node) -> bool:
+    return is_pointwise(node) or packet_of(node) in _OTHER_ACTIVATIONS
 
 
 def _is_activation(node: Node) -> bool:
     computed = [each for each in node.args if isinstance(each, Node) and not is_constant(each)]
     return (
-        _is_pointwise(node) and packet_of(node) not in _LINEAR and (packet_of(node) not in _SCALES or len(computed) > 1)
+        _is_elementwise(node)
+        and packet_of(node) not in _LINEAR
+        and (packet_of(node) not in _SCALES or len(computed) > 1)
     )
 
 
 def _is_plain(node: Node) -> bool:
-    return example(node).numel() == 1 if is_constant(node) else _is_pointwise(node)
+    return example(node).numel() == 1 if is_constant(node) else _is_elementwise(node)
 
 
 def _is_view(node: Node) -> bool:

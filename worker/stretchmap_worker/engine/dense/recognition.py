@@ -12,7 +12,16 @@ from torch.fx.node import map_arg
 from stretchmap_worker.engine.dense.activations import FUSED, Elementwise
 from stretchmap_worker.engine.dense.steps import Affine, Dense, LayerNorm, Rule, Step, residual
 from stretchmap_worker.engine.folding import fold_scales, scale_and_shift
-from stretchmap_worker.engine.graph import Program, add_node, ancestors, example, examples, is_constant, packet_of
+from stretchmap_worker.engine.graph import (
+    Program,
+    add_node,
+    ancestors,
+    example,
+    examples,
+    is_constant,
+    is_pointwise,
+    packet_of,
+)
 
 aten = torch.ops.aten
 
@@ -20,8 +29,7 @@ aten = torch.ops.aten
 _RESHAPES = {aten.reshape, aten.squeeze, aten.unsqueeze, aten.expand, aten.slice, aten.select}
 # And these, when only one axis is longer than 1.
 _TRANSPOSES = {aten.t, aten.transpose, aten.permute}
-# Elementwise, but not tagged so by torch.
-_UNTAGGED = {aten.hardswish, aten.log_sigmoid_forward, aten._to_copy, aten.masked_fill}
+_ALSO_ELEMENTWISE = {aten._to_copy, aten.masked_fill}
 
 
 @dataclass(frozen=True)
@@ -74,8 +82,8 @@ class _Flattener:
             return self._ruled(_dense(node, first), self._rows[first], node)
         if packet is aten.native_layer_norm and computed == [node.args[0]]:
             return self._layer_norm(node, first)
-        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet in _UNTAGGED
-        if not keeps_size or not is_pointwise or any(each.is_complex() for each in examples(node)):
+        is_elementwise = is_pointwise(node) or packet in _ALSO_ELEMENTWISE
+        if not keeps_size or not is_elementwise or any(each.is_complex() for each in examples(node)):
             raise _NotDenseError
         args, kwargs = map_arg((node.args, node.kwargs), lambda each: self._rows.get(each) or self._spread(each, node))
         target = aten.log_sigmoid.default if packet is aten.log_sigmoid_forward else node.target
