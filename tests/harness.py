@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,22 +111,29 @@ def stopped(process: subprocess.Popen[bytes]) -> Iterator[subprocess.Popen[bytes
 
 
 @contextmanager
-def start_command(arguments: list[str], data_dir: Path | None, env: Mapping[str, str] | None) -> Iterator[Command]:
+def start_command(
+    arguments: list[str], data_dir: Path | None, env: Mapping[str, str] | None, launcher: Sequence[str] = ()
+) -> Iterator[Command]:
+    """`launcher` is a command that ends by becoming the one in its further arguments."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stretchmap-test-")))
         data_dir = data_dir or folder / "data"
         with (folder / "log").open("wb") as log:
-            line = stretchmap(*arguments, "--data-dir", str(data_dir))
+            line = [*launcher, *stretchmap(*arguments, "--data-dir", str(data_dir))]
             process = subprocess.Popen(line, env=environment(env), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         yield Command(stack.enter_context(stopped(process)), data_dir, folder / "log")
 
 
 @contextmanager
 def start_service(
-    env: Mapping[str, str] | None = None, data_dir: Path | None = None, *, ready: bool = True
+    env: Mapping[str, str] | None = None,
+    data_dir: Path | None = None,
+    *,
+    ready: bool = True,
+    launcher: Sequence[str] = (),
 ) -> Iterator[Service]:
     """Run `stretchmap serve` on a free port. With `ready=False`, do not wait for the worker to warm up."""
-    with start_command(["serve", "--host", "127.0.0.1", "--port", "0"], data_dir, env) as command:
+    with start_command(["serve", "--host", "127.0.0.1", "--port", "0"], data_dir, env, launcher) as command:
         url = command.wait_for(lambda: re.search(r"Serving on (\S+) ", command.log), "its address")[1]
         if ready:
             with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as http:

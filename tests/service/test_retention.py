@@ -66,6 +66,16 @@ def test_a_cache_hit_and_a_download_count_as_use(store):
     assert retention.expire(store, WEEK) == 0
 
 
+def test_an_old_result_is_read_though_its_use_cannot_be_written(store, monkeypatch):
+    def refuse():
+        raise StretchmapError("unavailable", "The disk is full.")
+
+    key = ended(store, add_model(store), b"shard")
+    age_everything(store)
+    monkeypatch.setattr(store.database, "write", refuse)
+    assert analyses.get(store, TENANT, key).error == PROBLEM
+
+
 def test_the_blob_cache_keeps_the_recently_used_within_its_limit(any_store, tmp_path):
     store, folder = any_store, tmp_path / "cache"
     a, b, c, large = contents = [b"a" * 40, b"b" * 40, b"c" * 40, b"l" * 101]

@@ -167,6 +167,21 @@ def test_an_analysis_waits_for_its_upload_without_holding_up_others(store):
     assert analyses.get(store, TENANT, waiting).error == PROBLEM
 
 
+def test_an_upload_that_an_outage_left_invalid_is_inspected_again_when_it_is_named(store):
+    model = add_model(store, ready=False)
+    key, _ = submit(store, model)
+    jobs.claim(store, "short", EXPIRED)
+    jobs.sweep(store, max_attempts=1)
+    assert not uploads.is_pending(store, TENANT, "model", model)
+    assert analyses.get(store, TENANT, key).error.code == "worker_lost"
+
+    submit(store, model)
+    assert status(store, key) == "queued"
+    jobs.fail(store, jobs.claim(store, "short", LONG), PROBLEM)
+    submit(store, model)
+    assert (status(store, key), jobs.has_work(store, "short")) == ("failed", False)
+
+
 def test_a_new_engine_inspects_again_and_does_not_answer_for_the_old_one(store, monkeypatch):
     model = add_model(store)
     old, _ = submit(store, model)

@@ -109,7 +109,7 @@ def run_job(
 def _problem(error: Exception) -> Problem:
     if isinstance(error, StretchmapError):
         return Problem.of(error)
-    _log.error("A job broke its supervisor", exc_info=error)
+    _log.error("A job failed in its worker", exc_info=error)
     if isinstance(error, OSError):
         detail = f"The worker's system failed ({error.strerror}). Check the space in its data folder, and submit again."
         return Problem.of(StretchmapError("unavailable", detail))

@@ -97,6 +97,8 @@ class Worker:
         if not all(slot.thread.is_alive() for slot in self._slots):
             raise StretchmapError("unavailable", "One of the worker's consumers has stopped. Restart the service.")
         self._sandbox.check()
+        # A write, since a database on a full disk can still be read.
+        self._announce()
 
     def close(self) -> None:
         """Kill the children and hand their jobs back."""

@@ -204,8 +204,8 @@ def sweep(store: Store, max_attempts: int) -> int:
         expired = select(jobs).where(jobs.c.queue.in_(QUEUES), jobs.c.leased_until < now())
         leases = [Lease.of(row) for row in connection.execute(expired).mappings()]
     detail = (
-        f"The worker running this job vanished, on the last of its {max_attempts} attempts. Check the workers' logs "
-        "and their machines' memory, then submit it again."
+        "On this job's last attempt, its worker vanished or could not write to the database. Check the workers' logs, "
+        "their machines' memory and the database's disk, then submit it again."
     )
     vanished, count = Problem.of(StretchmapError("worker_lost", detail)), 0
     for lease in leases:

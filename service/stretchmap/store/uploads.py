@@ -44,11 +44,14 @@ def add(store: Store, tenant: str, kind: Kind, files: Mapping[str, Spool]) -> st
 
 
 def lock(connection: Connection, tenant: str, kind: Kind, key: str) -> RowMapping:
-    """An upload's state, safe from deletion for this transaction. One that an older engine inspected is requeued."""
+    """An upload's state, safe from deletion for this transaction.
+
+    It is inspected again if an older engine did that, or if an outage kept the inspection from ending.
+    """
     query = select(*_STATE).where(_named(tenant, kind, key)).with_for_update()
     row = _found(connection.execute(query).mappings().first(), kind, key)
     usage.note_use(connection, uploads, row)
-    if not _outdated(row):
+    if not (_outdated(row) or _interrupted(row)):
         return row
     _inspect_again(connection, row["seq"])
     return connection.execute(query).mappings().one()
@@ -133,6 +136,10 @@ def _found(row: RowMapping | None, kind: Kind, key: str) -> RowMapping:
 
 def _outdated(row: RowMapping) -> bool:
     return bool(row["status"] != "pending" and row["engine_version"] < ENGINE_VERSION)
+
+
+def _interrupted(row: RowMapping) -> bool:
+    return row["error"] is not None and json.loads(row["error"])["code"] in ("unavailable", "worker_lost")
 
 
 def _inspect_again(connection: Connection, seq: int) -> None:
