@@ -18,7 +18,7 @@ from stretchmap_worker.engine.cost import Cost
 from stretchmap_worker.engine.devices import Room
 from stretchmap_worker.engine.embedding import Embedding, Split, holding
 from stretchmap_worker.engine.graph import descendants, example
-from stretchmap_worker.loading.cut import POINT
+from stretchmap_worker.loading.cut import POINT, MissingInputsError
 from stretchmap_worker.protocol import Analyse
 
 _COMPARED_POINTS = 64
@@ -110,14 +110,12 @@ def open_at(job: Analyse, request: MapRequest, values: list[Any]) -> Surface:
     points = ValuePoints(values=values, at="map_input")
     try:
         subject = open_subject(job, request.model_copy(update={"preprocess": None}), points)
-    except StretchmapError as error:
-        if error.code != "invalid_dataset" or "depends on the model inputs" not in error.detail:
-            raise
+    except MissingInputsError as error:
         raise StretchmapError(
             error.code,
-            f"{error.detail.partition(', and the points')[0]}. A geodesic holds those at their values for the first of "
-            "its `points`: give a dataset (.npz, say) with an array for each input. Otherwise, or if the model also "
-            "branches on its values, export it with those inputs fixed.",
+            f"{error.cause}. A geodesic holds those at their values for the first of its `points`: give a dataset "
+            "(.npz, say) with an array for each input. Otherwise, or if the model also branches on its values, export "
+            "it with those inputs fixed.",
         ) from error
     surface = Surface.of(subject, Room.on(subject.map.device, job.limits.memory_bytes))
     assert surface is not None

@@ -30,6 +30,21 @@ aten = torch.ops.aten
 POINT = "@point"
 
 
+class MissingInputsError(StretchmapError):
+    """The map needs model inputs that the points have no values for."""
+
+    def __init__(self, missing: list[str], start: End, end: End, at_input: bool) -> None:
+        names = ", ".join(map(repr, missing))
+        self.cause = f"Besides {start.name!r}, the tensor {end.name!r} depends on the model inputs {names}"
+        """For a caller that has another remedy."""
+        remedy = 'leave out "at": "map_input"' if at_input else "choose a map that does not need them"
+        super().__init__(
+            "invalid_dataset",
+            f"{self.cause}, and the points have no values for them. Use a dataset (.npz, say) with arrays of those "
+            f"names, one row for each point, or {remedy}.",
+        )
+
+
 @dataclass(frozen=True)
 class Copies:
     """Where a tensor keeps the copies of one sample that fill a batch size baked into the model."""
@@ -105,7 +120,7 @@ def cut(trace: Trace, start: End, end: End, copies: Copies | int, given: Collect
     needed = ancestors(wanted, stop)
     feeds = {name: node for name, node in inputs.items() if node in needed}
     if missing := [name for name in feeds if name not in given]:
-        raise _missing_inputs(missing, start, end, at_input)
+        raise MissingInputsError(missing, start, end, at_input)
     function = Program.between([x, *held], [y])
     branch = Branch(
         feeds=tuple(feeds),
@@ -120,21 +135,20 @@ def cut(trace: Trace, start: End, end: End, copies: Copies | int, given: Collect
 
 def _guards(trace: Trace, start: End, end: End, given: Collection[str], at_input: bool) -> list[Guard]:
     """Those that may have had a say in how `end` is computed."""
-    stop = [start.node] if at_input else []
+    # With `at_input`, nothing is carried into `start` from before it.
+    unknowable = descendants(
+        (node for node in trace.graph.nodes if is_random(node) or marks.cannot_run(node)),
+        lambda node: not (at_input and node is start.node),
+    )
+    made_up = descendants(node for name, node in trace.inputs.items() if name not in given)
     found = []
     for guard in trace.guards[: None if end.is_alias else trace.guards_before[end.name]]:
-        is_unknowable = any(is_random(node) or marks.cannot_run(node) for node in ancestors([guard.node], stop))
         # How the model got to `start` on made-up values is of no concern, nor is chance after an alias.
-        if at_input and guard.after < start.node and (is_unknowable or not _fed(guard.node, trace, given)):
+        if at_input and guard.after < start.node and (guard.node in unknowable or guard.node in made_up):
             continue
-        if not (is_unknowable and end.is_alias and guard.after >= end.node):
+        if not (guard.node in unknowable and end.is_alias and guard.after >= end.node):
             found.append(guard)
     return found
-
-
-def _fed(node: Node, trace: Trace, given: Collection[str]) -> bool:
-    sources = ancestors([node])
-    return all(name in given for name, each in trace.inputs.items() if each in sources)
 
 
 def _narrowed(node: Node, axis: int, start: int, stop: int) -> Node:
@@ -194,16 +208,6 @@ def _refuse_integer_arithmetic(nodes: Iterable[Node]) -> None:
                 "The model is quantized and computes with integers, which have no derivative. "
                 "Upload the floating-point model that it was made from.",
             )
-
-
-def _missing_inputs(missing: list[str], start: End, end: End, at_input: bool) -> StretchmapError:
-    names = ", ".join(map(repr, missing))
-    remedy = 'leave out "at": "map_input"' if at_input else "choose a map that does not need them"
-    return StretchmapError(
-        "invalid_dataset",
-        f"Besides {start.name!r}, the tensor {end.name!r} depends on the model inputs {names}, and the points have no "
-        f"values for them. Use a dataset (.npz, say) with arrays of those names, one row for each point, or {remedy}.",
-    )
 
 
 def _notices(start: End, end: End, used: Iterable[Node]) -> list[Notice]:
