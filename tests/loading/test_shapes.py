@@ -53,6 +53,88 @@ def test_time_first_models(build, how, save):
     assert "time_first" in found.warnings
 
 
+class Stepwise(nn.Module):
+    """Takes [time, batch, features], and has neither recurrence nor attention."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.embed, self.head, self.wide = kind, nn.Linear(3, 3), nn.Linear(3, 2), nn.Linear(12, 2)
+        self.places = nn.Parameter(torch.randn(4, 1, 3))
+
+    def forward(self, x):
+        h = self.embed(x).tanh()
+        if self.kind == "flattened":
+            return self.wide(h.permute(1, 0, 2).flatten(1))
+        if self.kind == "pooled":
+            h = h.mean(0)
+        elif self.kind == "last":
+            h = h[-1]
+        elif self.kind == "running maximum":
+            h = h.cummax(0)[0].flatten(0, 1)
+        elif self.kind == "running mean":
+            h = h.cumsum(0) / torch.ones_like(h).cumsum(0)
+        elif self.kind == "positions":
+            h = h + self.places[: len(h)]
+        else:
+            h = h + self.places
+        return self.head(h.tanh())
+
+
+@pytest.mark.parametrize(
+    ("kind", "how", "free"),
+    [
+        *((kind, "scripted", ()) for kind in ("flattened", "pooled", "last", "running maximum", "positions")),
+        ("all positions", "scripted", ()),
+        *(("running mean", "onnx", free) for free in [(), (0,), (1,), (0, 1)]),
+        ("pooled", "traced", ()),
+        ("pooled", "pt2_dynamic", ()),
+    ],
+)
+def test_time_first_models_that_neither_recur_nor_attend(kind, how, free, save):
+    module, points = Stepwise(kind), torch.randn(2, 4, 3)
+    # A trace on fewer steps tells nothing about these points.
+    example = points[:1, : 2 if how == "traced" else 4].transpose(0, 1)
+    path, exact = save(module, how, example, batch_axis=1, dynamic_axes={"x": list(free)}), double(module)
+    found = audit(path, points)
+    assert_right(found, lambda x: exact(x.transpose(0, 1)), points)
+    assert "time_first" in found.warnings
+
+
+class Ring(nn.Module):
+    """Takes one state vector."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = mlp(4, 5, 4)
+
+    def forward(self, x):
+        return self.body(x * x.roll(1, 0))
+
+
+def test_a_scripted_model_that_mixes_a_bare_vector(save):
+    module, points = Ring(), torch.cat([torch.ones(1, 4), torch.randn(2, 4)])
+    found, exact = audit(save(module, "scripted"), points), double(module)
+    assert_right(found, lambda x: exact(x[0]), points)
+    assert "fed as [4]" in found.warnings["unclear_batch_axis"]
+
+
+class Energy(nn.Module):
+    def __init__(self, axis):
+        super().__init__()
+        self.axis, self.body = axis, mlp(3, 4, 2)
+
+    def forward(self, x):
+        return self.body(x).mean(self.axis).sin().sum()
+
+
+@pytest.mark.parametrize(("axis", "shape", "is_unclear"), [(-1, [3], False), (1, [3], False), (1, [4, 3], True)])
+def test_a_sum_over_the_batch_has_a_warning_only_where_the_layout_matters(axis, shape, is_unclear, save):
+    module, points = Energy(axis), torch.randn(2, *shape)
+    found = audit(save(module, "scripted"), points)
+    assert_right(found, module, points)
+    assert {"time_first", "unclear_batch_axis"} & {*found.warnings} == ({"unclear_batch_axis"} if is_unclear else set())
+
+
 @pytest.mark.parametrize("how", DECLARED)
 @pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize("kind", ["recurrent", "attention"])

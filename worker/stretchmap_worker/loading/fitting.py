@@ -1,22 +1,20 @@
 """Finds the layout in which a model takes the points that it is given."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 import torch
-from torch.fx import Node
 
 from stretchmap.errors import Notice, StretchmapError
 from stretchmap_worker.engine.graph import example, scope_of
 from stretchmap_worker.engine.layers import layer_input
 from stretchmap_worker.loading.cut import POINT
-from stretchmap_worker.loading.layouts import arbitrary, show
+from stretchmap_worker.loading.layouts import Layout, arbitrary, show
 from stretchmap_worker.loading.maps import ModelMap, ModelRunError, Samples, Selection
+from stretchmap_worker.loading.mixing import agree, altered, mixes_along
 from stretchmap_worker.loading.source import Source
 from stretchmap_worker.loading.tensors import SOFTMAXES
-
-aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -25,53 +23,73 @@ class Candidate:
     sample: Samples
     """The first point, in the selection's layouts."""
 
+    @property
+    def layout(self) -> Layout:
+        return self.selection.layouts[self.selection.fed]
+
 
 Chosen = TypeVar("Chosen", bound=Candidate)
 
 
+@dataclass(frozen=True)
+class _Reading(Generic[Chosen]):
+    """A candidate that the model runs on, and the signs that it is not how the model is meant to be called."""
+
+    candidate: Chosen
+    map: ModelMap
+    misreads: bool
+    mixes_copies: bool
+    mixes_batch: bool
+    """Along an axis that we only took for the batch. A sum over a real batch does that too, so it is no proof."""
+
+    @property
+    def is_plausible(self) -> bool:
+        return not (self.misreads or self.mixes_copies)
+
+
 def fit(source: Source, candidates: Iterable[Chosen | StretchmapError], dtype: torch.dtype) -> tuple[Chosen, ModelMap]:
-    """The first candidate that the model runs on and reads as one sample; failing that, the first that it runs on.
+    """The first candidate that the model runs on and reads as one sample; failing that, the likeliest that it runs on.
 
     An error among the candidates stands for a layout that the points do not fit. The first failure is the one told.
     """
     failures: list[StretchmapError] = []
-    doubtful: tuple[Chosen, ModelMap] | None = None
+    readings: list[_Reading[Chosen]] = []
     for candidate in candidates:
         if isinstance(candidate, StretchmapError):
             failures.append(candidate)
-            continue
-        layout = candidate.selection.layouts[candidate.selection.fed]
-        time_first = layout.batch_axis == 1
-        if doubtful and not (time_first or layout.channel or _has_copies(doubtful[0])):
-            continue
-        try:
-            found = ModelMap(source, candidate.selection, candidate.sample, dtype)
-        except ModelRunError as error:
-            failures.append(_mismatch(source, candidate, str(error)))
-            continue
-        except StretchmapError as error:
-            if error.code != "shape_mismatch":
-                raise
-            failures.append(error)
-            continue
-        if time_first and not _mixes_steps(found):
-            failures.append(_mismatch(source, candidate, "their first axis would be taken for a batch"))
-        elif _misreads(found, layout.copies) or _mixes_copies(found, candidate.sample):
-            doubtful = doubtful or (candidate, found)
-        else:
-            if time_first:
-                message = "The model takes time as its first axis, so each point was fed as [time, 1, features]."
-                found.notices["time_first"] = Notice("time_first", message)
-            return candidate, found
-    if doubtful is None:
+        elif not readings or _may_do_better(candidate.layout, readings[0]):
+            try:
+                reading = _read(source, candidate, dtype)
+            except ModelRunError as error:
+                failures.append(_mismatch(source, candidate, str(error)))
+            except StretchmapError as error:
+                if error.code != "shape_mismatch" and not any(each.is_plausible for each in readings):
+                    raise
+                failures.append(error)
+            else:
+                readings.append(reading)
+                if reading.is_plausible and not reading.mixes_batch:
+                    break
+    if not readings:
         raise failures[0]
-    if _mixes_copies(doubtful[1], doubtful[0].sample):
+    chosen, is_unclear = _likeliest([each for each in readings if each.is_plausible] or readings[:1])
+    if chosen.mixes_copies:
         raise StretchmapError(
             "shape_mismatch",
             "The model is fixed to a batch of several samples, and its output for one depends on the others. If the "
             "whole input is one sample, give its full shape as `input_shape`; else export the model with a batch of 1.",
         )
-    return doubtful
+    if chosen.candidate.layout.batch_axis == 1:
+        message = "The model takes time as its first axis, so each point was fed as [time, 1, features]."
+        chosen.map.notices["time_first"] = Notice("time_first", message)
+    if is_unclear:
+        chosen.map.notices["unclear_batch_axis"] = Notice(
+            "unclear_batch_axis",
+            "The model mixes the entries of its first axis, so that may not be a batch axis, and its output depends on "
+            f"where one is put. Each point was fed as {show(_fed_shape(chosen))}. If that is not how you call the "
+            "model, export it on one sample with fixed sizes, so that the file holds its shape.",
+        )
+    return chosen.candidate, chosen.map
 
 
 def without_copies(declared: ModelMap, sample: Samples) -> ModelMap:
@@ -98,9 +116,43 @@ def without_copies(declared: ModelMap, sample: Samples) -> ModelMap:
     return found
 
 
+def _read(source: Source, candidate: Chosen, dtype: torch.dtype) -> _Reading[Chosen]:
+    layout, sample = candidate.layout, candidate.sample
+    found = ModelMap(source, candidate.selection, sample, dtype)
+    misreads = _misreads(found, layout.copies)
+    if layout.batch_axis == 1 and mixes_along(found, sample, 0) is False:
+        raise _mismatch(source, candidate, "their first axis would be taken for a batch")
+    mixes_batch = layout.is_guess and layout.batch_axis is not None and mixes_along(found, sample, layout.batch_axis)
+    return _Reading(candidate, found, misreads, _mixes_copies(found, sample), bool(mixes_batch))
+
+
+def _may_do_better(layout: Layout, first: _Reading[Chosen]) -> bool:
+    """Whether the layout could cure what is in doubt about the first. Each try costs a capture."""
+    if layout.batch_axis == 1 or first.candidate.layout.copies > 1:
+        return True
+    return first.misreads if layout.channel else layout.batch_axis is None and first.mixes_batch
+
+
+def _likeliest(plausible: Sequence[_Reading[Chosen]]) -> tuple[_Reading[Chosen], bool]:
+    """With whether another of them is as good a guess, and gives other values."""
+    first, last = plausible[0], plausible[-1]
+    if first is last or (last.candidate.layout.batch_axis is not None and not last.mixes_batch):
+        return last, False
+    if agree(*((each.map, each.candidate.sample) for each in plausible)):
+        return first, False
+    # A model that was written for a batch of vectors does not run on a bare one and give something else.
+    is_bare_vector = len(_fed_shape(last)) == 1
+    return last if is_bare_vector else first, True
+
+
+def _fed_shape(reading: _Reading[Chosen]) -> Sequence[int]:
+    return reading.map.model_feeds(reading.candidate.sample)[reading.candidate.selection.fed].shape
+
+
 def _misreads(found: ModelMap, copies: int) -> bool:
     """Whether the model ran, but took an axis of the sample for the batch or the batch for one of the sample's."""
-    steps = _steps(found)
+    # Those before the map too, since they decide what its input is.
+    steps = [*found.first.branch.prepare.steps, *found.first.branch.function.steps]
     # A grey image fed without its channel.
     if any(scope_of(node, "unbatched") is not None for node in steps):
         return True
@@ -122,29 +174,12 @@ def _mixes_copies(found: ModelMap, sample: Samples) -> bool:
     feeds = found.model_feeds(sample)
     other = feeds[selection.fed].clone()
     rest = other.narrow(layout.batch_axis, 1, layout.copies - 1)
-    rest.copy_(rest + 1 if rest.is_floating_point() else rest == 0)
+    rest.copy_(altered(rest))
     outputs = []
     for given in (feeds, {**feeds, selection.fed: other}):
         arguments = branch.prepare(*(given[name] for name in branch.feeds))[: len(branch.function.inputs)]
         outputs.append(branch.function(*arguments)[0])
     return bool((outputs[0] - outputs[1]).abs().max() > 1e-5 * outputs[0].abs().max())
-
-
-def _has_copies(candidate: Candidate) -> bool:
-    return candidate.selection.layouts[candidate.selection.fed].copies > 1
-
-
-def _steps(found: ModelMap) -> list[Node]:
-    """Those before the map too, since they decide what its input is."""
-    branch = found.first.branch
-    return [*branch.prepare.steps, *branch.function.steps]
-
-
-def _mixes_steps(found: ModelMap) -> bool:
-    return any(
-        scope_of(node, "recurrent") is not None or (node.target is aten.bmm.default and layer_input(node) is None)
-        for node in _steps(found)
-    )
 
 
 def _mismatch(source: Source, candidate: Candidate, cause: str) -> StretchmapError:

@@ -21,6 +21,8 @@ class Layout:
     """The size of the batch axis, where the file fixes it."""
     channel: bool = False
     """Whether the sample lacks a channel axis of size one."""
+    is_guess: bool = False
+    """Whether the file leaves open that the batch axis is elsewhere."""
 
     def feed(self, samples: Tensor) -> Tensor:
         """[points, *sample] -> [points, *the model's input]."""
@@ -50,7 +52,8 @@ def main_input(ports: Sequence[Port], name: str | None = None) -> Port:
 
 def layouts(port: Port, input_shape: Sequence[int] | None = None) -> list[Layout]:
     """The ways in which a sample could feed `port`, the likeliest first."""
-    free = [Layout(None), Layout(None, channel=True), Layout(None, batch_axis=1), Layout(None, batch_axis=None)]
+    guess = Layout(None, is_guess=True)
+    free = [guess, replace(guess, channel=True), replace(guess, batch_axis=1), replace(guess, batch_axis=None)]
     known = port.shape if port.shape is not None else port.example_shape
     found = (_of_shape(known) if known is not None else []) + (free if port.shape is None else [])
     if input_shape is None:
@@ -95,10 +98,12 @@ def _of_shape(shape: Shape) -> list[Layout]:
     if len(shape) < 2:
         # One vector, or a batch of numbers such as labels and time steps.
         return [Layout(shape, batch_axis=None), *(Layout((), 0, size or 1) for size in shape)]
-    found = [Layout(shape[1:], 0, shape[0] or 1)]
+    # With a free second axis, a sequence fits both with time first and with the batch first.
+    is_guess = len(shape) == 3 and shape[0] != 1 and shape[1] is None
+    found = [Layout(shape[1:], 0, shape[0] or 1, is_guess=is_guess)]
     if len(shape) == 3:
         # Sequence models in torch put time first unless told otherwise.
-        found.append(Layout((shape[0], shape[2]), 1, shape[1] or 1))
+        found.append(Layout((shape[0], shape[2]), 1, shape[1] or 1, is_guess=is_guess))
     if shape[0] not in (None, 1):
         found.append(Layout(shape, batch_axis=None))
     return found
