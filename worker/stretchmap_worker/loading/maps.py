@@ -41,10 +41,6 @@ class Selection:
     """When the points are values of `input`: one sample of `fed`, which only lets the model be captured."""
 
 
-def one_of(samples: Samples, position: int) -> dict[str, Tensor]:
-    return {name: value[position : position + 1] for name, value in samples.items()}
-
-
 class ModelMap:
     def __init__(self, source: Source, selection: Selection, sample: Samples, dtype: torch.dtype) -> None:
         """Capture the map on `sample`, which holds one point."""
@@ -92,7 +88,7 @@ class ModelMap:
         known = iter(list(self._cuts))
         while True:
             kept = next(known, None)
-            made = kept or self._new_cut(one_of(samples, int(left[0])))
+            made = kept or self._new_cut({name: value[int(left[0]), None].cpu() for name, value in samples.items()})
             try:
                 arguments, taken = made.branch.arguments(feeds)
             except (RuntimeError, IndexError) as error:
