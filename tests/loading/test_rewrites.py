@@ -33,6 +33,14 @@ def well_conditioned(x):
     return x + 4 * torch.eye(3).flip(0).to(x)
 
 
+def filtered(x):
+    spectrum = torch.fft.fft(x)
+    kept = torch.zeros_like(spectrum)
+    kept[..., :2] = spectrum[..., 1:] * (1 + 2j)
+    kept[:, 0] = spectrum[:, 2] ** 2
+    return torch.view_as_real(kept)
+
+
 SHAPE = (1, 3, 3)
 PARTS = {
     "upsample": lambda: nn.Upsample(scale_factor=1.5),
@@ -49,6 +57,9 @@ PARTS = {
     "slogdet": lambda: Function(lambda x: math.prod(well_conditioned(x).slogdet()) * x),
     "solve": lambda: Function(lambda x: torch.linalg.solve(well_conditioned(x), x.mT)),
     "solve for a vector": lambda: Function(lambda x: torch.linalg.solve(well_conditioned(x), x[:, 0])),
+    "cholesky inverse": lambda: Function(lambda x: torch.linalg.cholesky(x @ x.mT + torch.eye(3)).cholesky_inverse()),
+    "least squares": lambda: Function(lambda x: torch.linalg.lstsq(well_conditioned(x)[..., :2], x[:, 0]).solution),
+    "writes into a spectrum": lambda: Function(filtered),
     "sparse": lambda: Function(lambda x: torch.sparse.mm(torch.ones(3, 3).tril().to(x).to_sparse(), x[0])),
     "diagonal": lambda: Function(lambda x: x.clone()[0].fill_diagonal_(0)),
     "one hot": lambda: Function(lambda x: x * functional.one_hot(x.argmax(-1), 3)),

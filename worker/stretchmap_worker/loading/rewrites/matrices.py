@@ -28,8 +28,23 @@ def _slogdet(a: Tensor) -> tuple[Tensor, Tensor]:
 
 def _solve(a: Tensor, b: Tensor, *, left: bool = True) -> Tensor:
     inverse: Tensor = torch.linalg.inv_ex(a).inverse
-    if not left:
-        return b @ inverse
+    return _applied(inverse, b, a) if left else b @ inverse
+
+
+def _cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
+    return torch.cholesky_solve(torch.eye(factor.shape[-1]).expand(factor.shape), factor, upper)
+
+
+def _least_squares(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Any:
+    # The kernel's residuals have a size that follows the values, so a capture would hold `a` constant.
+    if driver not in (None, "gelsy"):
+        return NotImplemented
+    solution = _applied(torch.linalg.pinv(a, rtol=rcond), b, a)
+    return solution, torch.zeros(0), torch.linalg.matrix_rank(a, rtol=rcond), torch.zeros(0)
+
+
+def _applied(inverse: Tensor, b: Tensor, a: Tensor) -> Tensor:
+    """`inverse @ b`, where the shape of `a` tells whether `b` holds vectors or matrices."""
     are_vectors = b.ndim == 1 or b.shape == a.shape[:-1]
     return (inverse @ b.unsqueeze(-1)).squeeze(-1) if are_vectors else inverse @ b
 
@@ -47,6 +62,8 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.linalg_det.default: _det,
     aten.linalg_slogdet.default: _slogdet,
     aten.linalg_solve.default: _solve,
+    aten.cholesky_inverse.default: _cholesky_inverse,
+    aten.linalg_lstsq.default: _least_squares,
     aten._sparse_mm.default: _densely(aten.mm.default),
     aten._sparse_addmm.default: _densely(aten.addmm.default),
     **{each: _densely(each) for each in (aten.matmul.default, aten.mm.default, aten.bmm.default, aten.addmm.default)},
