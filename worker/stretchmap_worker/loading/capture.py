@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 from torch.jit._fuser import optimized_execution
 
 from stretchmap.errors import StretchmapError
 from stretchmap_worker.engine.graph import add_node, example, is_constant
 from stretchmap_worker.loading import marks
-from stretchmap_worker.loading.recorder import Recorder
+from stretchmap_worker.loading.recorder import Recorder, Step
 
 aten = torch.ops.aten
 
@@ -65,15 +64,15 @@ def capture(
         # The model may write into its inputs.
         copies = {name: value.clone(memory_format=torch.contiguous_format) for name, value in feeds.items()}
         with marks.listening(override):
-            graph = _record(lambda: run(copies), list(copies.values()), dtype)
-        if any(_writes(node) for node in graph.nodes):
+            steps = _record(lambda: run(copies), list(copies.values()), dtype)
+        if any(map(_writes, steps)):
             inputs = [value.clone(memory_format=torch.contiguous_format) for value in feeds.values()]
             with marks.listening(override):
-                graph = _without_mutation(graph, inputs, dtype)
-    return _tidy(graph, feeds)
+                steps = _without_mutation(steps, inputs, dtype)
+    return _tidy(steps, feeds)
 
 
-def is_random(node: Node) -> bool:
+def is_random(node: Node | Step) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
@@ -89,10 +88,8 @@ def _plain_kernels(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(default)
 
 
-def _record(run: Callable[[], object], inputs: list[Tensor], dtype: torch.dtype) -> Graph:
-    recorder = Recorder(dtype)
-    for value in inputs:
-        recorder.add_input(value)
+def _record(run: Callable[[], object], inputs: list[Tensor], dtype: torch.dtype) -> list[Step]:
+    recorder = Recorder(inputs, dtype)
     try:
         # Below autograd, composite operators such as `lstm` reach the recorder whole. Gradients stay enabled, because
         # scripted transformers otherwise switch to nested tensors.
@@ -103,27 +100,27 @@ def _record(run: Callable[[], object], inputs: list[Tensor], dtype: torch.dtype)
         if recorder.failure and (is_blank or isinstance(recorder.failure, StretchmapError)):
             raise recorder.failure from None
         raise
-    return recorder.graph
+    return recorder.steps
 
 
-def _writes(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+def _writes(step: Step) -> bool:
+    return isinstance(step.target, torch._ops.OpOverload) and step.target._schema.is_mutable
 
 
-def _without_mutation(graph: Graph, inputs: list[Tensor], dtype: torch.dtype) -> Graph:
-    leaves = [node for node in graph.nodes if node.op != "call_function"]
+def _without_mutation(steps: list[Step], inputs: list[Tensor], dtype: torch.dtype) -> list[Step]:
+    leaves, calls = [step for step in steps if step.target is None], [step for step in steps if step.target]
     # Or every activation would be in memory twice.
-    for node in set(graph.nodes).difference(leaves):
-        del node.meta["example"]
+    for step in calls:
+        step.value = None
 
     def replay(*values: Tensor) -> None:
-        known: dict[Node, Any] = dict(zip(leaves, values, strict=True))
-        for node in graph.nodes:
-            if node not in known:
-                known[node] = node.target(*map_arg(node.args, known.get), **map_arg(node.kwargs, known.get))
+        known: dict[Step, Any] = dict(zip(leaves, values, strict=True))
+        for step in calls:
+            args, kwargs = step.arguments(known.__getitem__)
+            known[step] = step.target(*args, **kwargs)
 
     # Constants go in as arguments too, so that writes into a buffer are followed like any other.
-    constants = [example(node) for node in leaves[len(inputs) :]]
+    constants = [step.value for step in leaves[len(inputs) :]]
     return _record(lambda: torch.func.functionalize(replay)(*inputs, *constants), inputs, dtype)
 
 
@@ -135,48 +132,49 @@ _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.d
 _COPIES = {aten.clone.default, aten.alias.default, aten._to_copy.default, aten.expand.default, *_RESHAPES}
 
 
-def _tidy(recorded: Graph, feeds: Mapping[str, Tensor]) -> Trace:
+def _tidy(steps: list[Step], feeds: Mapping[str, Tensor]) -> Trace:
     """Turn marks into facts about nodes, fold constants, and drop copies."""
     trace = Trace()
-    copies: dict[Node, Node] = {}
+    nodes: dict[Step, Node] = {}
     scopes: list[tuple[str, int]] = []
     numbers, numbered = itertools.count(), marks.Numbering()
-    for node in recorded.nodes:
-        args: Any = map_arg(node.args, copies.__getitem__)
-        if node.target is marks.SCOPE:
+    for step, (name, value) in zip(steps, feeds.items(), strict=False):
+        node = add_node(trace.graph, "placeholder", f"input_{len(nodes)}", (), value)
+        nodes[step] = trace.inputs[name] = trace.names[name] = node
+    for step in steps[len(feeds) :]:
+        target, (args, kwargs) = step.target, step.arguments(nodes.__getitem__)
+        if target is marks.SCOPE:
             scopes = [*scopes, (args[0], next(numbers))] if args[1] else scopes[:-1]
-        elif node.target is marks.NAME:
+        elif target is marks.NAME:
             name = numbered(args[1])
             trace.names.setdefault(name, args[0])
             args[0].meta.setdefault("names", []).append(name)
             trace.guards_before[name] = len(trace.guards)
-        elif node.target is marks.GUARD:
+        elif target is marks.GUARD:
             if not is_constant(args[0]):
                 trace.guards.append(Guard(args[0], example(args[1]), next(iter(reversed(trace.graph.nodes)))))
-        elif node.op == "placeholder":
-            name = list(feeds)[len(trace.inputs)]
-            copy = add_node(trace.graph, "placeholder", node.target, (), feeds[name])
-            copies[node] = trace.inputs[name] = trace.names[name] = copy
-        elif _is_fixed(node, copies):
-            copies[node] = add_node(trace.graph, "get_attr", f"constant_{next(numbers)}", (), example(node))
-        elif node.target in _COPIES and _alike(example(node), example(args[0])):
-            copies[node] = args[0]
-        elif node.target is not aten.copy_.default:  # Functionalisation ends by writing changed inputs back.
-            copy = copies[node] = trace.graph.node_copy(node, copies.__getitem__)
+        elif _is_fixed(step, nodes):
+            nodes[step] = add_node(trace.graph, "get_attr", f"constant_{next(numbers)}", (), step.value)
+        elif target in _COPIES and _alike(step.value, example(args[0])):
+            nodes[step] = args[0]
+        elif target is not aten.copy_.default:  # Functionalisation ends by writing changed inputs back.
+            if target in _RESHAPES:
+                target, args = aten.reshape.default, [args[0], list(step.value.shape)]
+            elif target is marks.HELD:
+                target = aten.detach.default
+            nodes[step] = trace.graph.call_function(target, tuple(args), kwargs)
             # Reversed, so that the outermost scope of a kind wins.
-            copy.meta["scopes"] = dict(reversed(scopes))
-            if node.target in _RESHAPES:
-                copy.target, copy.args = aten.reshape.default, (args[0], list(example(node).shape))
-            elif node.target is marks.HELD:
-                copy.target = aten.detach.default
+            nodes[step].meta.update(example=step.value, scopes=dict(reversed(scopes)))
     return trace
 
 
-def _is_fixed(node: Node, copies: Mapping[Node, Node]) -> bool:
-    if is_random(node) or marks.cannot_run(node):
+def _is_fixed(step: Step, nodes: Mapping[Step, Node]) -> bool:
+    if is_random(step) or (step.target is marks.OPAQUE and marks.opaque_of(step.args[1]).compute is None):
         return False
-    shape_only = getattr(node.target, "overloadpacket", None) in _SHAPED_LIKE
-    return shape_only or all(is_constant(copies[each]) for each in node.all_input_nodes)
+    sources: list[Step] = []
+    step.arguments(sources.append)
+    shape_only = getattr(step.target, "overloadpacket", None) in _SHAPED_LIKE
+    return shape_only or all(is_constant(nodes[each]) for each in sources)
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

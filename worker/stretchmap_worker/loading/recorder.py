@@ -4,22 +4,20 @@
 in float32 casts and the branch taken. Here each of those is dealt with as the operator passes.
 """
 
-import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
-from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stretchmap.errors import StretchmapError
-from stretchmap_worker.engine.graph import add_node, example
 from stretchmap_worker.loading import marks
 from stretchmap_worker.loading.admission import check_nodes
 from stretchmap_worker.loading.rewrites import REWRITES
@@ -29,24 +27,43 @@ aten = torch.ops.aten
 # The shapes of these operators' results follow the values of their masks.
 _MASKED = {aten.nonzero.default, aten.masked_select.default, aten.index.Tensor, aten.index_put.default}
 _MASKED |= {aten.index_put_.default, aten._index_put_impl_.default, aten.masked_scatter.default}
+_MARKS = {marks.NAME, marks.SCOPE, marks.GUARD}
+# Names, guards and constants do not count as operators, but a loop of nothing else must end too.
+_STEPS_PER_OPERATOR = 8
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """An operator and its result, with earlier steps in place of tensors; or, without `target`, an input or constant.
+
+    An fx node takes longer to make than a small operator to run, and most steps never become one.
+    """
+
+    value: Any
+    target: Any = None
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def arguments(self, instead: Callable[["Step"], Any]) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = _mapped((self.args, self.kwargs), lambda each: instead(each) if type(each) is Step else each)
+        return args, kwargs
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.graph = Graph()
+        self.steps: list[Step] = []
+        """The inputs come first."""
         self.failure: Exception | None = None
         """The last exception from an operator. TorchScript's interpreter turns each into a blank RuntimeError."""
-        self._dtype = dtype
+        self._dtype, self._operators = dtype, 0
         # By id. Each entry holds its tensor, so that the id is not used again.
-        self._nodes: dict[int, tuple[Tensor, Node]] = {}
+        self._origins: dict[int, tuple[Tensor, Step]] = {}
         self._casts: dict[int, tuple[Tensor, Tensor]] = {}
         # By the memory that they lie in.
-        self._constants: defaultdict[int, list[Node]] = defaultdict(list)
-        self._numbers = itertools.count()
-
-    def add_input(self, value: Tensor) -> Node:
-        return self._bind(value, add_node(self.graph, "placeholder", f"input_{next(self._numbers)}", (), value))
+        self._constants: defaultdict[int, list[Step]] = defaultdict(list)
+        for value in inputs:
+            self._add(Step(value), value)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -58,7 +75,7 @@ class Recorder(TorchDispatchMode):
             raise
 
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
-        if "quantized" in func.namespace or func.__name__.startswith("quantize"):
+        if _is_quantized(func):
             raise StretchmapError(
                 "not_differentiable",
                 f"The model computes with quantized tensors ({func.name()}), which have no derivative. "
@@ -67,13 +84,12 @@ class Recorder(TorchDispatchMode):
         if func is aten.empty.memory_format:
             # TorchScript's torch.tensor fills this unseen, in the type asked for. It becomes a constant when used.
             return func(*args, **{**(kwargs or {}), "device": "cpu"})
-        args, kwargs = _plain(map_aggregate((tuple(args), dict(kwargs or {})), self._in_working_precision))
+        args, kwargs = _mapped((args, kwargs or {}), self._in_working_precision)
         if func in REWRITES:
             with self:
                 if (result := REWRITES[func](*args, **kwargs)) is not NotImplemented:
                     return result
-        # The operator's own method also counts decompositions written in Python, on which `_op_dk` crashes.
-        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), DispatchKey.CompositeImplicitAutograd):
+        if _is_composite(func):
             with self:
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if func is aten._local_scalar_dense.default:
@@ -87,8 +103,10 @@ class Recorder(TorchDispatchMode):
         return self._record(func, args, kwargs)
 
     def _record(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        check_nodes(len(self.graph.nodes), "nodes once its loops are unrolled")
-        node_args, node_kwargs = map_aggregate((tuple(args), dict(kwargs)), self._node_of)
+        self._operators += func not in _MARKS
+        count = max(self._operators, len(self.steps) // _STEPS_PER_OPERATOR)
+        check_nodes(count, "nodes once its loops are unrolled and its layers are split into torch's operators")
+        origins = _mapped((args, kwargs), self._origin)
         if func._schema.is_mutable:
             self._save_constants((args, kwargs))
         result = func(*args, **kwargs)
@@ -96,22 +114,19 @@ class Recorder(TorchDispatchMode):
             # Such an operator would give torch's default dtype when the graph is run, whatever ours is.
             with self:
                 return func(*(each.to(self._dtype) if isinstance(each, Tensor) else each for each in args), **kwargs)
-        node = self.graph.call_function(func, node_args, node_kwargs)
-        node.meta.update(example=result, scopes={})
-        if isinstance(result, Tensor):
-            self._bind(result, node)
-        elif isinstance(result, list | tuple):
+        step = self._add(Step(result, func, *origins), result)
+        if isinstance(result, list | tuple):
             for index, each in enumerate(result):
                 if isinstance(each, Tensor):
-                    self._bind(each, add_node(self.graph, "call_function", operator.getitem, (node, index), each))
+                    self._add(Step(each, operator.getitem, (step, index)), each)
         return result
 
     def _save_constants(self, arguments: Any) -> None:
         """Before a write: the graph must keep what a buffer held when the run began."""
         for value in tree_leaves(arguments):
             if isinstance(value, Tensor):
-                for node in self._constants.pop(_memory(value), ()):
-                    node.meta["example"] = example(node).clone()
+                for step in self._constants.pop(_memory(value), ()):
+                    step.value = step.value.clone()
 
     def _pin(self, value: Tensor) -> Tensor:
         """A constant copy of `value`, with a guard that says for which inputs the copy is right."""
@@ -119,17 +134,18 @@ class Recorder(TorchDispatchMode):
         self._record(marks.GUARD, (value, expected), {})
         return expected
 
-    def _bind(self, value: Tensor, node: Node) -> Node:
-        self._nodes[id(value)] = (value, node)
-        return node
+    def _add(self, step: Step, result: Any) -> Step:
+        self.steps.append(step)
+        if isinstance(result, Tensor):
+            self._origins[id(result)] = (result, step)
+        return step
 
-    def _node_of(self, value: Any) -> Any:
+    def _origin(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        if id(value) not in self._nodes:
-            node = add_node(self.graph, "get_attr", f"constant_{next(self._numbers)}", (), value.detach())
-            self._constants[_memory(value)].append(self._bind(value, node))
-        return self._nodes[id(value)][1]
+        if id(value) not in self._origins:
+            self._constants[_memory(value)].append(self._add(Step(value.detach()), value))
+        return self._origins[id(value)][1]
 
     def _in_working_precision(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
@@ -140,7 +156,7 @@ class Recorder(TorchDispatchMode):
             return value
         if (dtype := self._working(value.dtype)) == value.dtype:
             return value
-        if id(value) in self._nodes:
+        if id(value) in self._origins:
             return self._record(aten._to_copy.default, (value,), {"dtype": dtype})
         if id(value) not in self._casts:
             self._casts[id(value)] = (value, value.detach().to(dtype))
@@ -150,11 +166,22 @@ class Recorder(TorchDispatchMode):
         return self._dtype if dtype.is_floating_point else self._dtype.to_complex() if dtype.is_complex else dtype
 
 
-def _plain(value: Any) -> Any:
-    """Undo the immutable containers that `map_aggregate` makes."""
+def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """With `function` applied to all that lies in an operator's arguments."""
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return {key: _plain(each) for key, each in value.items()} if isinstance(value, dict) else value
+        return [_mapped(each, function) for each in value]
+    return {key: _mapped(each, function) for key, each in value.items()} if isinstance(value, dict) else function(value)
+
+
+@cache
+def _is_quantized(func: Any) -> bool:
+    return "quantized" in func.namespace or func.__name__.startswith("quantize")
+
+
+@cache
+def _is_composite(func: Any) -> bool:
+    # The operator's own method also counts decompositions written in Python, on which `_op_dk` crashes.
+    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), DispatchKey.CompositeImplicitAutograd)
 
 
 def _memory(value: Tensor) -> int:
