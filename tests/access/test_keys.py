@@ -74,6 +74,7 @@ def test_a_key_named_default_reaches_what_was_stored_without_keys(http, keyed, a
 def test_a_session_stands_in_for_the_key_on_the_services_own_pages_only(keyed, stranger):
     assert stranger.post("/sign-in", data={"key": "wrong"}).status_code == 401
     assert not stranger.cookies
+    assert stranger.get("/sign-in").headers["location"] == "/"
     foreign = {"Origin": "http://other.invalid"}
     refused(stranger.post("/sign-in", data={"key": KEYS["ann"]}, headers=foreign), 403, "foreign_origin")
 

@@ -5,6 +5,7 @@ import logging
 import sqlite3
 from contextlib import closing
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from stretchmap import logs
@@ -83,3 +84,9 @@ def test_a_bug_is_answered_with_the_id_of_its_traceback_and_metrics_outlive_the_
             during = scrape(http)
     assert during["database_up",] == 0
     assert during["http_requests_total", "GET", "/v1/models/{id}", "500"] == 1
+
+
+@pytest.mark.parametrize("path", ["/healthz", "/readyz"])
+def test_a_monitor_may_ask_with_head(http, path):
+    answer = http.head(path)
+    assert (answer.status_code, answer.content) == (200, b"")

@@ -30,6 +30,11 @@ def test_columns_of_every_kind(upload):
     assert_array_equal(whole(dataset.array("token")), columns["token"], strict=True)
 
 
+@pytest.mark.parametrize("metadata", ["[]", "3", '{"index_columns": null}'])
+def test_metadata_that_pandas_did_not_write_is_ignored(upload, metadata):
+    assert points(upload(parquet({"a": [0.5, 1.5]}, {"pandas": metadata}))).tolist() == [[0.5], [1.5]]
+
+
 def test_nulls_are_nan_with_a_warning(upload):
     dataset = upload(parquet({"a": [1, 2, None], "b": [True, None, False]}, row_group_size=2))
     assert_array_equal(points(dataset), [[1, 1], [2, np.nan], [np.nan, 0]])

@@ -138,6 +138,8 @@ def test_a_missing_value_is_nan_with_a_warning(upload, blank, header):
         ("1,2\n3.5,4\n", 2, []),
         ("400,410,420\n0.5,0.2,0.3\n", 2, ["assumed_no_header"]),
         ("2019,2020,2021\n1.5,2.5,3.5\n", 2, ["assumed_no_header"]),
+        ("name,2019,2020\nann,1.5,2.5\n", 2, ["assumed_no_header", "columns_left_out"]),
+        ("400,450,700\n0.5,0.6,0.7\n", 2, ["assumed_no_header"]),
         ("x\n1.5\n2.5\n", 2, []),
         ("7\n", 1, []),
         ("name,x\na,1\nb,2\nTotal,3\n", 3, ["summary_row", "columns_left_out"]),

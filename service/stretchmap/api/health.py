@@ -12,12 +12,15 @@ from stretchmap.version import ENGINE_VERSION, VERSION
 router = APIRouter(tags=["health"])
 
 
+# Some monitors ask with HEAD.
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", operation_id="get_health", summary="Is the process alive?", response_description="It is.")
 async def health() -> Health:
     """Touches neither the database nor the storage."""
     return Health(status="ok", version=VERSION, engine_version=ENGINE_VERSION)
 
 
+@router.head("/readyz", include_in_schema=False)
 @router.get(
     "/readyz",
     operation_id="get_readiness",

@@ -32,6 +32,12 @@ async def sign_in(request: Request, service: Service) -> Response:
     return answer
 
 
+@router.get("/sign-in")
+async def sign_in_again() -> Response:
+    """A refused key leaves this address in the browser's bar."""
+    return RedirectResponse("/", 303)
+
+
 @router.post("/sign-out")
 async def sign_out() -> Response:
     answer = RedirectResponse("/", 303)

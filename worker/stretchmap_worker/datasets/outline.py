@@ -192,6 +192,7 @@ def _numeric_header(first: _Record, rest: list[_Record], numeric: list[int]) -> 
     # Years, wavelengths and the like.
     steps = {float(b) - float(a) for a, b in itertools.pairwise(numbers)} if all(map(str.isdecimal, numbers)) else set()
     regular = (counts_columns and count > 1) or count >= 8 or (count >= 3 and len(steps) == 1)
+    regular |= fractions and bool(steps) and float(numbers[0]) >= 100
     unlike_the_rest = not _rises(rest[0], positions) or (fractions and bool(steps))
     if regular and _rises(first, positions) and unlike_the_rest:
         message = (

@@ -51,7 +51,11 @@ def _read(file: pq.ParquetFile, path: Path, scratch: Scratch) -> Dataset:
     arrays = {field.name: _read_lists(file, field.name, scratch) for field in schema if _is_list(field.type)}
     if not fields:
         return Dataset("parquet", arrays)
-    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    match schema.pandas_metadata:
+        case {"index_columns": list(index)}:
+            pass
+        case _:
+            index = []
     columns = [Column(field.name, _dtype(field.type)) for field in fields]
     for position, column in enumerate(columns):
         column.index = column.name in index or is_index_name(column.name, column.dtype, position)

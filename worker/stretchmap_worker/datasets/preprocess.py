@@ -118,7 +118,9 @@ def _spread(name: str, values: list[float] | None, rows: Rows, arranged: Plan, l
 
 
 def _explain(rows: Rows, wanted: Wanted | None, advice: str) -> str:
-    takes = "cannot be prepared as asked" if wanted is None else f"the model takes {dimensions(wanted)}"
+    takes = (
+        "cannot be prepared as asked" if wanted in (None, rows.shape) else f"the model takes {dimensions(wanted or ())}"
+    )
     sentences = [f"Each point has the shape {dimensions(rows.shape or (1,))}, but {takes}.", advice]
     if isinstance(rows, FeatureRows):
         sentences.append(rows.explanation)
