@@ -29,6 +29,12 @@ def masked_attention(x):
     return functional.scaled_dot_product_attention(x, x.sin(), x.cos(), mask)
 
 
+def merged_heads(x):
+    # The fused kernel lays its result out like the query, so this view needs no copy there.
+    heads = x.unsqueeze(-1).expand(-1, -1, -1, 2).sin().contiguous().transpose(1, 2)
+    return functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).view(1, 3, 6)
+
+
 def well_conditioned(x):
     return x + 4 * torch.eye(3).flip(0).to(x)
 
@@ -53,6 +59,7 @@ PARTS = {
     "packed sequence": lambda: Function(packed, nn.LSTM(3, 2)),
     "masked attention": lambda: Function(masked_attention),
     "causal attention": lambda: Function(lambda x: functional.scaled_dot_product_attention(x, x, x, is_causal=True)),
+    "a view of another kernel's strides": lambda: Function(merged_heads),
     "det": lambda: Function(lambda x: well_conditioned(x).det() * x),
     "slogdet": lambda: Function(lambda x: math.prod(well_conditioned(x).slogdet()) * x),
     "solve": lambda: Function(lambda x: torch.linalg.solve(well_conditioned(x), x.mT)),

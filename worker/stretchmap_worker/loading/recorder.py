@@ -27,6 +27,7 @@ aten = torch.ops.aten
 # The shapes of these operators' results follow the values of their masks.
 _MASKED = {aten.nonzero.default, aten.masked_select.default, aten.index.Tensor, aten.index_put.default}
 _MASKED |= {aten.index_put_.default, aten._index_put_impl_.default, aten.masked_scatter.default}
+_VIEWS = {aten.view.default, aten._unsafe_view.default}
 _MARKS = {marks.NAME, marks.SCOPE, marks.GUARD}
 # Names, guards and constants do not count as operators, but a loop of nothing else must end too.
 _STEPS_PER_OPERATOR = 8
@@ -96,7 +97,10 @@ class Recorder(TorchDispatchMode):
             return self._pin(args[0]).item()
         if func is marks.READ:
             return self._pin(args[0])
-        if func in _MASKED:
+        if func in _VIEWS and not _can_view(*args):
+            # The model counts on the strides of torch's kernels, and a rewrite may give others.
+            args = [self._record(aten.clone.default, args[:1], {"memory_format": torch.contiguous_format}), args[1]]
+        elif func in _MASKED:
             args = tree_map_only(Tensor, lambda each: self._pin(each) if each.dtype == torch.bool else each, args)
         elif torch.Tag.dynamic_output_shape in func.tags:
             args = [self._pin(args[0]), *args[1:]]
@@ -182,6 +186,14 @@ def _is_quantized(func: Any) -> bool:
 def _is_composite(func: Any) -> bool:
     # The operator's own method also counts decompositions written in Python, on which `_op_dk` crashes.
     return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), DispatchKey.CompositeImplicitAutograd)
+
+
+def _can_view(value: Tensor, shape: Sequence[int]) -> bool:
+    try:
+        value.view(shape)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _memory(value: Tensor) -> int:

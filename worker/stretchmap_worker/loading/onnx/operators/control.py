@@ -32,7 +32,8 @@ def loop(count: Tensor | None, condition: Tensor | None, *state: Value, call: Ca
                     raise UnsupportedError("a body that stops a loop without a condition")
                 break
             if turn == MAX_TURNS:
-                raise StretchmapError("limit_exceeded", f"{call.node.label} runs for more than {MAX_TURNS} turns.")
+                detail = f"{call.node.label} runs for more than {MAX_TURNS:,} turns. Export a shorter loop."
+                raise StretchmapError("limit_exceeded", detail)
             going, *results = call.run(body, [torch.tensor(turn), going, *state])
             if isinstance(going, Blocked):
                 return (going,) * len(call.node.outputs)
