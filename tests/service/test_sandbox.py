@@ -11,12 +11,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+from sqlalchemy import select
 
 from stretchmap.dispatch import Dispatcher
 from stretchmap.errors import StretchmapError
 from stretchmap.schemas.requests import GeometryRequest
 from stretchmap.settings import Settings
-from stretchmap.store import analyses, census, jobs, uploads
+from stretchmap.store import analyses, census, jobs, tables, uploads, workers
 from stretchmap.store.scratch import temporary_folder
 from stretchmap_worker import capacity
 from stretchmap_worker.protocol import InspectModel, Limits
@@ -140,6 +141,24 @@ def test_an_engine_that_cannot_start_fails_jobs_with_its_error(run, tmp_path):
         for _ in range(2):
             with pytest.raises(StretchmapError, match="No module named 'no_such_engine'"):
                 run("report", sandbox=broken)
+
+
+def test_a_broken_worker_lets_others_have_the_job_that_it_lost(store, tmp_path):
+    def attempts():
+        with store.database.read() as connection:
+            return connection.scalar(select(tables.jobs.c.attempt))
+
+    settings = Settings(data_dir=tmp_path, cache_dir=tmp_path, device="cpu")
+    workers.announce(store, workers.WorkerInfo("sound", ["cpu"], {"short": 1}, None), PATIENCE)
+    uploads.add(store, "default", "model", {"script": spool(store, b"report")})
+    with (
+        closing(Sandbox(settings, "no_such_engine")) as broken,
+        closing(Dispatcher(settings)) as dispatcher,
+        closing(Worker(settings, store, dispatcher, broken)),
+    ):
+        wait_for(attempts, "the first attempt")
+        wait_for(lambda: attempts() != 1 or jobs.has_work(store, "short"), "its end")
+        assert jobs.claim(store, "short", PATIENCE).attempt == 2
 
 
 def test_shards_outlive_a_failed_attempt_and_reach_the_next(sandbox, store):

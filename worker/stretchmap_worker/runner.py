@@ -73,8 +73,11 @@ def run_job(
     lease: Lease,
     stopping: threading.Event,
     place: Place,
-) -> None:
-    """End the job, or put it back in its queue. If even that cannot be written, its lease runs out."""
+) -> bool:
+    """End the job, or put it back in its queue. If even that cannot be written, its lease runs out.
+
+    Returns whether the attempt was lost to a fault of the machine's or a server's.
+    """
     with (
         logs.about(job=lease.job, attempt=lease.attempt),
         closing(Heartbeat(store, lease, settings.lease_seconds)) as heartbeat,
@@ -101,9 +104,10 @@ def run_job(
                 jobs.hand_back(store, lease)
                 _log.info("Handed back %s", attempt.subject)
             else:
-                # The machine's fault, or a server's: a later attempt, or another worker, may do better.
                 _log.warning("Lost %s to %s: %r", attempt.subject, problem.code, problem.detail)
                 jobs.lose(store, lease, settings.max_attempts, problem)
+                return True
+    return False
 
 
 def _problem(error: Exception) -> Problem:

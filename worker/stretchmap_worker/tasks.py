@@ -27,6 +27,7 @@ from stretchmap_worker.turns import Turns
 _log = logging.getLogger(__name__)
 _SWEEP_SECONDS = 1
 _TIDY_SECONDS = 60
+_LONGEST_REST = 60
 
 
 class _Slot:
@@ -126,12 +127,16 @@ class Worker:
     def _drain(self, seat: Seat) -> None:
         settings, store = self._settings, self._store
         place = Place(seat, self._dispatcher.wake, self._cache)
+        rest = 0
         try:
             while not self._stopping.is_set():
                 with self._claim(seat) as lease:
                     if lease is None:
                         return
-                    run_job(settings, store, self._sandbox, lease, self._stopping, place)
+                    lost = run_job(settings, store, self._sandbox, lease, self._stopping, place)
+                    # A broken machine would be the first to claim the job again, and so use up all its attempts.
+                    rest = min(2 * rest or 2, _LONGEST_REST) if lost and len(workers.live(store)) > 1 else 0
+                    self._stopping.wait(rest)
                 if lease.queue == "short":
                     # An analysis may have been waiting for this upload.
                     for queue in jobs.QUEUES:
