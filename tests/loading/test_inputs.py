@@ -118,6 +118,25 @@ def test_a_text_model_is_analysed_from_its_embeddings(how, save):
     assert_right(found, exact.after, words, mask)
 
 
+class Protein(nn.Module):
+    """It has more positions than tokens, and counts them from the ids, as ESM and RoBERTa do."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places, self.body = nn.Embedding(5, 3), nn.Embedding(20, 3), mlp(3, 5, 2)
+
+    def forward(self, ids):
+        return self.body(2 * self.words(ids) + self.places((ids != 0).long().cumsum(1)))
+
+
+@pytest.mark.parametrize("how", MAIN)
+def test_a_larger_table_of_positions_is_not_the_token_embedding(how, save):
+    module, ids = Protein(), torch.randint(1, 5, (2, 3))
+    exact = double(module)
+    found = audit(save(module, how, ids[:1]), ids)
+    assert_right(found, lambda words: exact.body(2 * words + exact.places.weight[1:4]), exact.words(ids).detach())
+
+
 @pytest.mark.parametrize(("how", "mode"), [("scripted", "mean"), ("traced", "sum"), ("pt2", "max")])
 def test_a_bag_of_embeddings(how, mode, save):
     module, ids = nn.Sequential(nn.EmbeddingBag(11, 3, mode=mode), mlp(3, 5, 2)), torch.tensor([[1, 4, 2], [9, 0, 3]])

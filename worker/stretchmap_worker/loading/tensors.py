@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from stretchmap.errors import StretchmapError
-from stretchmap_worker.engine.graph import ancestors, descendants, example, is_constant, is_real, scope_of
+from stretchmap_worker.engine.graph import ancestors, descendants, example, examples, is_constant, is_real, scope_of
 from stretchmap_worker.engine.layers import depths, layer_input
 from stretchmap_worker.loading.capture import Trace
 from stretchmap_worker.loading.source import Source
@@ -38,7 +38,9 @@ def find_ends(trace: Trace, source: Source, fed: str, start: str | None, end: st
         if pixels := _as_floats(first.node):
             first = End(pixels, fed)
         # Token ids have no derivative, even when a file declares them as floats.
-        elif not is_real(first.node) or (_embeddings(trace) and not _outputs_reached(trace, source, first.node)):
+        elif not is_real(first.node) or (
+            _embeddings(trace, first.node) and not _outputs_reached(trace, source, first.node)
+        ):
             first = find(trace, source, "@embeddings", first.node)
     else:
         first = find(trace, source, start, trace.inputs[fed])
@@ -74,10 +76,10 @@ def find(trace: Trace, source: Source, name: str, origin: Node) -> End:
             + "The model's `inputs`, `outputs` and `tensors` list the names (stretchmap inspect MODEL).",
         )
     if name == "@embeddings":
-        node, lacking = _embeddings(trace), "no token embedding"
+        node, lacking = _embeddings(trace, origin), "no token embedding"
     else:
         if not _outputs_reached(trace, source, origin):
-            origin = _as_floats(origin) or _embeddings(trace) or origin
+            origin = _as_floats(origin) or _embeddings(trace, origin) or origin
         output = default_output(trace, source, origin).node
         if name == "@logits":
             squasher = final_squasher(origin, output)
@@ -146,14 +148,17 @@ def _hidden(trace: Trace, origin: Node, output: Node) -> Node | None:
     return node
 
 
-def _embeddings(trace: Trace) -> Node | None:
+def _embeddings(trace: Trace, origin: Node) -> Node | None:
     lookups = [
         node
         for node in trace.graph.nodes
         if node.target in _LOOKUPS and is_constant(node.args[0]) and is_real(node) and example(node.args[0]).ndim == 2
     ]
-    # Token types and positions are looked up too, in smaller tables.
-    return max(lookups, key=lambda node: len(example(node.all_input_nodes[0])), default=None)
+    # Token types and positions are looked up too, mostly in smaller tables. Positions may be counted from the ids,
+    # but then by way of a mask.
+    ids = descendants([origin], lambda node: not is_real(node) and all(x.dtype != torch.bool for x in examples(node)))
+    by_ids = [node for node in lookups if not ids.isdisjoint(node.all_input_nodes)]
+    return max(by_ids or lookups, key=lambda node: len(example(node.all_input_nodes[0])), default=None)
 
 
 def _as_floats(node: Node) -> Node | None:
