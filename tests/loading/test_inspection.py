@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from tests.jobs import inspect
-from tests.loading.networks import Function, Recurrent, Text, Vae, cnn, mlp
+from tests.loading.networks import Recurrent, Text, Vae, cnn, mlp
 from tests.loading.saving import MAIN
 
 
@@ -13,8 +13,7 @@ def by_name(info):
 
 @pytest.mark.parametrize("how", [*MAIN, "pt2_decomposed", "onnx_dynamo"])
 def test_names_shapes_depths_and_aliases(how, save):
-    module = Function(lambda x, body: body(x), mlp(3, 5, 4, last=nn.Softmax(1)))
-    module = nn.Sequential(nn.Identity(), module.parts[0])
+    module = nn.Sequential(nn.Identity(), mlp(3, 5, 4, last=nn.Softmax(1)))
     info = inspect(save(module, how, torch.ones(1, 3)))
     tensors = by_name(info)
     expected = {"1.0": ([1, 5], 1), "1.1": ([1, 5], 1), "1.2": ([1, 4], 2), "1.3": ([1, 4], 2)}

@@ -67,6 +67,8 @@ class Stepwise(nn.Module):
             return self.wide(h.permute(1, 0, 2).flatten(1))
         if self.kind == "pooled":
             h = h.mean(0)
+        elif self.kind == "differences":
+            h = h[1:] - h[:-1]
         elif self.kind == "last":
             h = h[-1]
         elif self.kind == "running maximum":
@@ -84,7 +86,7 @@ class Stepwise(nn.Module):
     ("kind", "how", "free"),
     [
         *((kind, "scripted", ()) for kind in ("flattened", "pooled", "last", "running maximum", "positions")),
-        ("all positions", "scripted", ()),
+        *((kind, "scripted", ()) for kind in ("all positions", "differences")),
         *(("running mean", "onnx", free) for free in [(), (0,), (1,), (0, 1)]),
         ("pooled", "traced", ()),
         ("pooled", "pt2_dynamic", ()),
@@ -116,6 +118,18 @@ def test_a_scripted_model_that_mixes_a_bare_vector(save):
     found, exact = audit(save(module, "scripted"), points), double(module)
     assert_right(found, lambda x: exact(x[0]), points)
     assert "fed as [4]" in found.warnings["unclear_batch_axis"]
+
+
+class DropsTheBatch(Ring):
+    def forward(self, x):
+        return self.body(x)[0]
+
+
+def test_a_scripted_model_that_returns_the_first_of_its_batch(save):
+    module, points = DropsTheBatch(), torch.randn(2, 4)
+    found = audit(save(module, "scripted"), points)
+    assert_right(found, module, points)
+    assert "fed as [1, 4]" in found.warnings["unclear_batch_axis"]
 
 
 class Energy(nn.Module):

@@ -1,11 +1,14 @@
 """Which models a worker opens: by format, where it cannot confine them, and by size."""
 
+import math
+
 import onnx
 import pytest
 from onnx import helper
 
 from stretchmap_worker import child, landlock, seccomp
 from tests.datasets.files import zipped
+from tests.onnx.building import parse
 from tests.safety.children import make_job, open_sandbox, run
 from tests.safety.models import pt2_that_runs, saved
 from tests.service.support import linear_onnx, script_model
@@ -78,6 +81,24 @@ def test_a_file_with_too_many_nodes_is_refused_before_it_runs(how, tmp_path):
     model = {"model": saved(how)}
     over_the_limit(in_process(make_job(tmp_path, "model", model, graph_nodes=3)), 3)
     assert in_process(make_job(tmp_path, "model", model, graph_nodes=100)).info.format == how
+
+
+@pytest.mark.parametrize("how", ["onnx", "torchscript"])
+def test_a_file_at_the_limit_is_taken(how, tmp_path):
+    if how == "torchscript":
+        content = script_model([*["x = x.sin()"] * 20, "return x"])
+    else:
+        nodes = " ".join(f"t{index + 1} = Sin(t{index})" for index in range(20))
+        content = parse(f"g (float[1,2] t0) => (float[1,2] t20) {{ {nodes} }}").SerializeToString()
+    assert len(in_process(make_job(tmp_path, "model", {"model": content}, graph_nodes=20)).info.tensors) == 20
+    over_the_limit(in_process(make_job(tmp_path, "model", {"model": content}, graph_nodes=19)), 19)
+
+
+def test_a_loop_that_ends_only_on_real_points_is_no_obstacle(tmp_path):
+    # The search for the batch axis also runs the model on two points at once.
+    content = script_model(["while bool(x.sum() != 3):", "    x = x.abs()", "return x.sin()"])
+    job = make_job(tmp_path, "analysis", {"model": content}, points={"values": [[1.0, 2.0]]}, graph_nodes=300)
+    assert in_process(job).result.spectrum.sigma_max.mean == pytest.approx(math.cos(1))
 
 
 def test_functions_that_stand_for_billions_of_nodes_are_not_expanded(tmp_path):

@@ -50,7 +50,8 @@ class _Reading(Generic[Chosen]):
 def fit(source: Source, candidates: Iterable[Chosen | StretchmapError], dtype: torch.dtype) -> tuple[Chosen, ModelMap]:
     """The first candidate that the model runs on and reads as one sample; failing that, the likeliest that it runs on.
 
-    An error among the candidates stands for a layout that the points do not fit. The first failure is the one told.
+    An error among the candidates stands for a layout that the points do not fit. The first failure is the one told,
+    unless the model ran on another candidate.
     """
     failures: list[StretchmapError] = []
     readings: list[_Reading[Chosen]] = []
@@ -63,7 +64,9 @@ def fit(source: Source, candidates: Iterable[Chosen | StretchmapError], dtype: t
             except ModelRunError as error:
                 failures.append(_mismatch(source, candidate, str(error)))
             except StretchmapError as error:
-                if error.code != "shape_mismatch" and not any(each.is_plausible for each in readings):
+                # In the wrong layout, differences along time leave an empty output.
+                may_be_misfit = error.code == "not_differentiable" and candidate.layout.is_guess
+                if not (error.code == "shape_mismatch" or may_be_misfit or any(x.is_plausible for x in readings)):
                     raise
                 failures.append(error)
             else:
@@ -71,7 +74,7 @@ def fit(source: Source, candidates: Iterable[Chosen | StretchmapError], dtype: t
                 if reading.is_plausible and not reading.mixes_batch:
                     break
     if not readings:
-        raise failures[0]
+        raise next((each for each in failures if each.code == "not_differentiable"), failures[0])
     chosen, is_unclear = _likeliest([each for each in readings if each.is_plausible] or readings[:1])
     if chosen.mixes_copies:
         raise StretchmapError(
@@ -140,8 +143,10 @@ def _likeliest(plausible: Sequence[_Reading[Chosen]]) -> tuple[_Reading[Chosen],
         return last, False
     if agree(*((each.map, each.candidate.sample) for each in plausible)):
         return first, False
-    # A model that was written for a batch of vectors does not run on a bare one and give something else.
-    is_bare_vector = len(_fed_shape(last)) == 1
+    # A batch of vectors is seldom mixed on purpose, but `net(x)[0]` may well be meant to drop the batch axis.
+    is_bare_vector = (
+        len(_fed_shape(last)) == 1 and last.map.first.branch.output_dim >= first.map.first.branch.output_dim
+    )
     return last if is_bare_vector else first, True
 
 

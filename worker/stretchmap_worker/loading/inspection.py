@@ -12,7 +12,7 @@ from stretchmap.errors import Notice, StretchmapError
 from stretchmap_worker.engine.graph import ancestors, descendants, example, is_real, scope_of
 from stretchmap_worker.engine.layers import depths
 from stretchmap_worker.loading.capture import Trace, capture, is_random
-from stretchmap_worker.loading.failures import cause_of
+from stretchmap_worker.loading.failures import is_out_of_memory
 from stretchmap_worker.loading.layouts import Shape, main_input, stand_in
 from stretchmap_worker.loading.source import Source
 from stretchmap_worker.loading.tensors import ALIASES, find
@@ -74,7 +74,8 @@ def _try_capture(source: Source, free_size: int, notices: list[Notice]) -> Trace
         notices.append(Notice(error.code, error.detail))
     except Exception as error:
         # The made-up input was not one that the model takes. Real points may be.
-        cause_of(error)
+        if is_out_of_memory(error):
+            raise
     return None
 
 

@@ -6,6 +6,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from stretchmap_worker.engine.graph import example
+from stretchmap_worker.loading.capture import capture
+from stretchmap_worker.loading.failures import cause_of
 from stretchmap_worker.loading.maps import ModelMap, Samples
 from stretchmap_worker.loading.source import ReferenceUnavailableError
 
@@ -74,11 +77,25 @@ def altered(values: Tensor) -> Tensor:
 
 
 def _runner(found: ModelMap) -> Callable[[Mapping[str, Tensor]], Tensor]:
-    """The map's flat output by the format's own runtime, which takes another shape without another capture."""
+    """The map's flat output on feeds of any shape. It and what it returns may raise ReferenceUnavailableError."""
     # An alias may have no name in the file.
     name = found.source.outputs[0].name if found.first.output.startswith("@") else found.first.output
-    reference = found.source.reference([name])
-    return lambda feeds: reference(feeds)[0].flatten().double()
+
+    def captured(feeds: Mapping[str, Tensor]) -> list[Tensor]:
+        try:
+            return [example(capture(found.source.run, feeds, found.dtype).names[name])]
+        except Exception as error:
+            raise ReferenceUnavailableError(cause_of(error)) from error
+
+    # The format's own runtime is faster, but would never leave a loop that does not end on made-up values.
+    compute = captured if found.first.branch.expected else found.source.reference([name])
+
+    def run(feeds: Mapping[str, Tensor]) -> Tensor:
+        if not (output := compute(feeds)[0]).numel():
+            raise ReferenceUnavailableError("the output is empty")
+        return output.flatten().double()
+
+    return run
 
 
 def _rounding(found: ModelMap, output: Tensor) -> Tensor:
