@@ -16,7 +16,7 @@ from tests.cluster import servers
 from tests.cluster.servers import S3, Postgres, Redis
 from tests.cluster.workloads import SHARD_POINTS, geometry, numbers, tanh_network
 from tests.harness import environment, free_port, program, start_command, wait_for
-from tests.service.support import WAIT, analyse, connect, refused, succeed, upload
+from tests.service.support import WAIT, analyse, assert_fails_cleanly, connect, refused, succeed, upload
 
 ROOT = Path(__file__).parents[2]
 KEY = "0123456789abcdef" * 3
@@ -121,19 +121,12 @@ def test_a_device_that_no_worker_has_is_named(cluster):
     assert succeed(cluster.http, geometry(cluster.model, 10) | {"device": "cpu"})["result"]["map"]["device"] == "cpu"
 
 
-def assert_fails_cleanly(cluster, body, words):
-    failed = analyse(cluster.http, body)
-    assert (failed["status"], failed["error"]["code"], failed["artifacts"]) == ("failed", "unavailable", [])
-    assert words in failed["error"]["detail"]
-    refused(cluster.http.get(f"/v1/analyses/{failed['id']}/artifacts/samples.npz"), 409, "conflict")
-
-
 def test_a_storage_outage_is_named_and_leaves_no_artifact(cluster):
     body = geometry(cluster.model, 11)
     cluster.s3.kill()
     try:
         assert "storage" in refused(cluster.http.post("/v1/datasets", content=b"1,2\n"), 503, "unavailable")
-        assert_fails_cleanly(cluster, body, "storage")
+        assert_fails_cleanly(cluster.http, body, "storage")
     finally:
         cluster.s3.start()
     assert cluster.http.get("/v1/datasets").json()["items"] == []
@@ -149,7 +142,7 @@ def test_a_disk_that_takes_no_more_is_named_and_leaves_no_artifact(cluster):
         for command in commands:
             resource.prlimit(command.process.pid, resource.RLIMIT_FSIZE, (200_000, before[1]))
         assert "disk" in refused(cluster.http.post("/v1/datasets", content=b"1,2\n" * 60_000), 503, "unavailable")
-        assert_fails_cleanly(cluster, body, "space")
+        assert_fails_cleanly(cluster.http, body, "space")
     finally:
         for command in commands:
             resource.prlimit(command.process.pid, resource.RLIMIT_FSIZE, before)

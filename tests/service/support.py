@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 import uuid
 from pathlib import Path
 
@@ -89,6 +90,14 @@ def refused(answer, status, code):
     problem = answer.json()
     assert (problem["status"], problem["code"], problem["type"]) == (status, code, f"urn:stretchmap:error:{code}")
     return problem["detail"]
+
+
+def assert_fails_cleanly(http, body, cause):
+    """Assert that an outage ends an analysis with that pattern in its error, and with no artifact."""
+    failed = analyse(http, body)
+    assert (failed["status"], failed["error"]["code"], failed["artifacts"]) == ("failed", "unavailable", [])
+    assert re.search(cause, failed["error"]["detail"]), failed["error"]
+    refused(http.get(f"/v1/analyses/{failed['id']}/artifacts/samples.npz"), 409, "conflict")
 
 
 def wait_until_gone(*processes):

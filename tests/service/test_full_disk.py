@@ -16,7 +16,7 @@ import pytest
 
 from tests.cluster.workloads import geometry, tanh_network
 from tests.harness import start_service, wait_for
-from tests.service.support import WAIT, analyse, npy, refused, succeed, upload
+from tests.service.support import WAIT, assert_fails_cleanly, npy, refused, succeed, upload
 
 MOUNT = """
 for part in "$0" "$0/scratch" "$0/blobs"; do mkdir -p "$part" && mount -t tmpfs -o size=64m tmpfs "$part" || exit; done
@@ -68,14 +68,6 @@ def full(service):
     return full
 
 
-def assert_fails_for_space(http, body):
-    failed = analyse(http, body)
-    assert (failed["status"], failed["error"]["code"], failed["artifacts"]) == ("failed", "unavailable", [])
-    assert "space" in failed["error"]["detail"]
-    refused(http.get(f"/v1/analyses/{failed['id']}/artifacts/samples.npz"), 409, "conflict")
-    return failed["error"]["detail"]
-
-
 def assert_succeeds_whole(http, body):
     artifacts = succeed(http, body)["artifacts"]
     assert "samples.npz" in [each["name"] for each in artifacts]
@@ -116,12 +108,12 @@ def test_what_a_child_unpacks(http, model, full):
 def test_a_child_s_output_then_a_shard_then_an_artifact(http, model, full):
     body = geometry(model, POINTS)
     with full("scratch", but=100 * KIB):
-        assert "worker's disk" in assert_fails_for_space(http, body)
+        assert_fails_cleanly(http, body, "worker's disk is full")
     with full("blobs", but=100 * KIB):
-        assert "blob storage" in assert_fails_for_space(http, body)
+        assert_fails_cleanly(http, body, "blob storage.*No space left")
     assert_succeeds_whole(http, body)
 
     # This one finds its shard stored.
     with full("blobs", but=100 * KIB):
-        assert "blob storage" in assert_fails_for_space(http, body | {"depth": 7})
+        assert_fails_cleanly(http, body | {"depth": 7}, "blob storage.*No space left")
     assert_succeeds_whole(http, body | {"depth": 7})
