@@ -5,6 +5,7 @@ import pytest
 
 from tests.cluster.servers import S3, Postgres
 from tests.harness import Service, start_service
+from tests.service.support import connect
 
 # onnxruntime reports home by default, and some tests import it themselves.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -15,6 +16,12 @@ def service() -> Iterator[Service]:
     """A warm embedded service with default settings. It is shared, so its cache holds other tests' work."""
     with start_service() as running:
         yield running
+
+
+@pytest.fixture
+def http(service):
+    with connect(service.url) as client:
+        yield client
 
 
 @pytest.fixture(scope="session")

@@ -22,9 +22,9 @@ def configure(level: str, style: Literal["text", "json"]) -> None:
 
 
 @contextmanager
-def about(**fields: Field) -> Iterator[None]:
-    """Put these fields on every line that is logged inside the block."""
-    token = _fields.set(_current() | fields)
+def about(*, afresh: bool = False, **fields: Field) -> Iterator[None]:
+    """Put these fields on every line that is logged inside the block. With `afresh`, no outer block's go with them."""
+    token = _fields.set(fields if afresh else _current() | fields)
     try:
         yield
     finally:

@@ -27,9 +27,3 @@ def bob(keyed):
 def stranger(keyed):
     with connect(keyed.url) as http:
         yield http
-
-
-@pytest.fixture
-def http(service):
-    with connect(service.url) as client:
-        yield client

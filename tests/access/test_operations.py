@@ -61,6 +61,14 @@ def test_a_request_id_leads_to_its_job(keyed, service, ann):
     service.wait_for(lambda: f" attempt=1 tenant=ann analysis={key}\n" in service.log, "the job's line")
 
 
+def test_a_request_is_not_logged_with_the_fields_of_the_one_before(keyed, ann):
+    # A body this large makes the server pause reading, and go on in that request's context.
+    ann.post("/v1/datasets", content=bytes(1 << 20))
+    ann.get("/v1/models", headers={"X-Request-Id": "the-next"})
+    (line,) = [line for line in map(json.loads, keyed.log.splitlines()) if line.get("request") == "the-next"]
+    assert "upload" not in line
+
+
 def test_a_caller_cannot_write_lines_into_the_log(http, service):
     made = http.get("/x%0Aforged%1B[2J", headers={"X-Request-Id": "a b=c"}).headers["x-request-id"]
     assert f"GET /x%0Aforged%1B%5B2J request={made} " in service.log

@@ -169,6 +169,17 @@ def test_a_python_number_in_the_arithmetic_is_refused(build, save):
     assert ".item()" in refusal("not_differentiable", save(build(), "scripted"), torch.randn(3, 3))
 
 
+class FillsWithNan(Base):
+    def forward(self, x):
+        h = self.a(x) if x.sum().item() > 0 else self.b(x)
+        return self.c(torch.where(h < 1e6, h, torch.full([3], float("nan"))))
+
+
+def test_a_constant_nan_is_not_taken_for_such_a_number(save):
+    module, points = FillsWithNan(), torch.randn(4, 3)
+    assert_right(audit(save(module, "scripted"), points), double(module), points)
+
+
 def test_it_is_refused_also_at_a_late_point(save):
     points = torch.cat([torch.randn(36, 3), torch.tensor([[60.0, 1, 2]]), torch.randn(2, 3)])
     assert ".item()" in refusal("not_differentiable", save(ScalesOutliers(), "scripted"), points)

@@ -4,13 +4,6 @@ import pytest
 
 from stretchmap.settings import Settings
 from stretchmap.store.opening import open_store
-from tests.service.support import connect
-
-
-@pytest.fixture
-def http(service):
-    with connect(service.url) as client:
-        yield client
 
 
 @pytest.fixture

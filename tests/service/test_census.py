@@ -1,5 +1,6 @@
 """The queries behind metrics, limits and the pages' titles, on both databases."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -7,7 +8,7 @@ from sqlalchemy import update
 
 from stretchmap.errors import StretchmapError
 from stretchmap.schemas.problem import Problem
-from stretchmap.store import analyses, census, jobs, tables, titles, uploads
+from stretchmap.store import analyses, census, jobs, quota, tables, titles, uploads
 from tests.service.stored import LONG, PROBLEM, TENANT, add_model, submit
 from tests.service.support import UNKNOWN, spool
 
@@ -30,7 +31,10 @@ def test_queues_count_what_waits_and_what_runs(any_store):
     counts = {queue: (each.queued, each.running) for queue, each in found.items()}
     assert counts == {"short": (1, 0), "analysis": (2, 1), "cpu": (0, 0), "cuda": (0, 0)}
     assert [each.oldest_seconds // 3600 for each in found.values()] == [1, 1, 0, 0]
-    assert [census.pending_uploads(store, tenant) for tenant in (TENANT, "other")] == [0, 1]
+    narrow = replace(store, max_queued_jobs=1)
+    quota.check_room_for_upload(narrow, TENANT)
+    with pytest.raises(StretchmapError, match="1 uploads that wait"):
+        quota.check_room_for_upload(narrow, "other")
     assert [census.has_data(store, tenant) for tenant in (TENANT, "other", "nobody")] == [True, True, False]
 
 

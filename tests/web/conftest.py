@@ -4,7 +4,6 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.harness import PATIENCE, program
-from tests.service.support import connect
 
 _FLAGS = [
     "--disable-gpu",
@@ -51,9 +50,3 @@ def page(tab):
         tab.remove_listener(event, listener)
     tab.context.clear_cookies()
     assert faults == []
-
-
-@pytest.fixture
-def http(service):
-    with connect(service.url) as client:
-        yield client

@@ -1,4 +1,4 @@
-"""What a worker can run at once: one inspection, its share of the CPU, and one job on each GPU."""
+"""What a worker has seats for: inspections, its share of the CPU, and one job on each GPU."""
 
 import os
 import subprocess

@@ -13,7 +13,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from stretchmap import logs
 from stretchmap.api.answers import answer, invalid_request, problems
-from stretchmap.api.backlog import check_room_for_analysis
 from stretchmap.api.bodies import read_json
 from stretchmap.api.context import Context, Cursor, Id, Limit, Service, Tenant
 from stretchmap.api.waiting import Wait, poll_interval
@@ -79,7 +78,6 @@ def _accept(service: Context, tenant: str, body: bytes) -> tuple[str, bool]:
         raise StretchmapError("limit_exceeded", detail)
     if request.webhook:
         WebhookPolicy(service.settings).check(tenant, request.webhook)
-    check_room_for_analysis(service, tenant, request)
     key, cached = analyses.submit(service.store, tenant, request)
     logs.add(analysis=key, cached=cached)
     service.meters.count_submission(cached=cached)

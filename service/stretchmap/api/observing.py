@@ -37,7 +37,8 @@ class Observer:
                 _record(scope, status, time.monotonic() - start)
             await send(message)
 
-        with logs.about(request=request_id):
+        # A request can inherit the context of an earlier one on its connection.
+        with logs.about(afresh=True, request=request_id):
             try:
                 await self._app(scope, receive, stamped)
             except Exception:

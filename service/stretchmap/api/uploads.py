@@ -11,13 +11,12 @@ from fastapi.concurrency import run_in_threadpool
 
 from stretchmap import logs
 from stretchmap.api.answers import answer, problems
-from stretchmap.api.backlog import check_room_for_upload
 from stretchmap.api.bodies import read_files
 from stretchmap.api.context import Cursor, Id, Limit, Service, Tenant
 from stretchmap.api.waiting import Wait
 from stretchmap.errors import StretchmapError
 from stretchmap.schemas.resources import Dataset, Model, Page
-from stretchmap.store import uploads
+from stretchmap.store import quota, uploads
 
 _FILE = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
 _PARTS = {"type": "array", "items": _FILE, "minItems": 1, "description": "One part per file, each with its name."}
@@ -60,7 +59,7 @@ def _router(kind: uploads.Kind, resource: type[Model | Dataset], page: Any, seve
             str | None, Query(description="The name of a raw body's file. It is not in the id.")
         ] = None,
     ) -> Response:
-        await run_in_threadpool(check_room_for_upload, service, tenant)
+        await run_in_threadpool(quota.check_room_for_upload, service.store, tenant)
         folder = Path(tempfile.mkdtemp(dir=service.store.scratch))
         try:
             files = await read_files(request, service.settings, folder, filename or kind)

@@ -1,4 +1,4 @@
-"""Counts of what the database holds, for metrics and for the limit on queued jobs."""
+"""Counts of what the database holds, for metrics and for advice at start-up."""
 
 import json
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ from datetime import timedelta
 from sqlalchemy import exists, func, select
 
 from stretchmap.errors import ERRORS
-from stretchmap.store import quota
 from stretchmap.store.jobs import QUEUES
 from stretchmap.store.opening import Store
 from stretchmap.store.tables import analyses, jobs, now, uploads
@@ -60,23 +59,6 @@ def _code(error: str | None) -> str | None:
     # The code comes from a job's process, which an upload may control.
     code: str = json.loads(error)["code"]
     return code if code in ERRORS else "other"
-
-
-def unfinished_analyses(store: Store, tenant: str) -> int:
-    with store.database.read() as connection:
-        return quota.unfinished_analyses(connection, tenant)
-
-
-def pending_uploads(store: Store, tenant: str) -> int:
-    with store.database.read() as connection:
-        return quota.pending_uploads(connection, tenant)
-
-
-def is_cached(store: Store, tenant: str, key: str) -> bool:
-    """Whether submitting this analysis would start no work."""
-    alive = analyses.c.status.not_in(["failed", "canceled"])
-    with store.database.read() as connection:
-        return bool(connection.scalar(select(exists().where(analyses.c.tenant == tenant, analyses.c.id == key, alive))))
 
 
 def has_data(store: Store, tenant: str) -> bool:

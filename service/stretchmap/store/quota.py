@@ -8,29 +8,32 @@ from sqlalchemy import Connection, func, select
 from stretchmap.errors import StretchmapError
 from stretchmap.store.database import lock_tenant
 from stretchmap.store.jobs import uploader
+from stretchmap.store.opening import Store
 from stretchmap.store.tables import analyses, jobs
 
 
 def check_analyses(connection: Connection, tenant: str, limit: int) -> None:
     lock_tenant(connection, tenant)
-    if unfinished_analyses(connection, tenant) > limit:
+    unfinished = select(func.count()).where(analyses.c.tenant == tenant, analyses.c.status.in_(["queued", "running"]))
+    if connection.execute(unfinished).scalar_one() > limit:
         raise _full(f"{limit:,} unfinished analyses. Wait, cancel some")
 
 
 def check_uploads(connection: Connection, tenant: str, limit: int) -> None:
     lock_tenant(connection, tenant)
-    if pending_uploads(connection, tenant) > limit:
+    _count_uploads(connection, tenant, limit, coming=0)
+
+
+def check_room_for_upload(store: Store, tenant: str) -> None:
+    """Spares the caller from sending a body that `check_uploads` would refuse."""
+    with store.database.read() as connection:
+        _count_uploads(connection, tenant, store.max_queued_jobs, coming=1)
+
+
+def _count_uploads(connection: Connection, tenant: str, limit: int, coming: int) -> None:
+    pending = select(func.count()).where(jobs.c.upload.is_not(None), uploader() == tenant)
+    if connection.execute(pending).scalar_one() + coming > limit:
         raise _full(f"{limit:,} uploads that wait for inspection. Wait, delete some")
-
-
-def unfinished_analyses(connection: Connection, tenant: str) -> int:
-    query = select(func.count()).where(analyses.c.tenant == tenant, analyses.c.status.in_(["queued", "running"]))
-    return connection.execute(query).scalar_one()
-
-
-def pending_uploads(connection: Connection, tenant: str) -> int:
-    query = select(func.count()).where(jobs.c.upload.is_not(None), uploader() == tenant)
-    return connection.execute(query).scalar_one()
 
 
 def _full(limit_and_remedy: str) -> StretchmapError:

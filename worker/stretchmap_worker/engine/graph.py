@@ -136,7 +136,8 @@ class Program:
         """Whether the two run the same operators with the same numbers."""
         if str(self.graph) != str(other.graph):
             return False
-        return all(torch.equal(*pair) for pair in zip(self._constants.values(), other._constants.values(), strict=True))
+        pairs = zip(self._constants.values(), other._constants.values(), strict=True)
+        return all(a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all()) for a, b in pairs)
 
     def __call__(self, *inputs: Tensor, instead: Mapping[Any, Callable[..., Any]] | None = None) -> list[Tensor]:
         """Run on one sample. `instead` replaces operators by functions of the same arguments."""

@@ -69,7 +69,11 @@ def _members(opened: zipfile.ZipFile, limit: int) -> dict[PurePosixPath, zipfile
     # zipfile yields no more than a member's declared size, so this sum bounds what is written.
     size = sum(member.file_size for member in members.values())
     if size > limit:
-        raise StretchmapError("limit_exceeded", f"The archive unpacks to {size:,} bytes, and the limit is {limit:,}.")
+        raise StretchmapError(
+            "limit_exceeded",
+            f"The archive unpacks to {size:,} bytes, and the limit leaves room for {limit:,}. Upload less, or raise "
+            "STRETCHMAP_MAX_UNPACKED_SIZE.",
+        )
     return members
 
 
