@@ -19,13 +19,13 @@ from sklearn.datasets import load_digits
 from stochman.manifold import EmbeddedManifold
 from torch import Tensor, nn
 
-from stretchmap_worker.engine import geodesics
 from stretchmap_worker.engine.branch import Branch
-from stretchmap_worker.engine.curves import at_constant_speed, measure, polylines, splines, uniform
 from stretchmap_worker.engine.devices import Room
-from stretchmap_worker.engine.embedding import Embedding, holding
 from stretchmap_worker.engine.graph import Program
-from stretchmap_worker.engine.relaxation import FIRST_DAMPING, relax
+from stretchmap_worker.engine.paths import geodesics
+from stretchmap_worker.engine.paths.curves import at_constant_speed, measure, polylines, splines, uniform
+from stretchmap_worker.engine.paths.embedding import Embedding, holding
+from stretchmap_worker.engine.paths.relaxation import FIRST_DAMPING, relax
 from stretchmap_worker.loading.capture import capture
 
 Value = TypeVar("Value")

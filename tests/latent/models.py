@@ -5,8 +5,8 @@ from torch import nn
 
 from stretchmap_worker.engine.branch import Branch
 from stretchmap_worker.engine.devices import Room
-from stretchmap_worker.engine.embedding import Embedding, holding
 from stretchmap_worker.engine.graph import Program
+from stretchmap_worker.engine.paths.embedding import Embedding, holding
 from stretchmap_worker.loading.capture import capture
 from tests.engine.networks import CPU
 from tests.jobs import LIMITS

@@ -10,8 +10,8 @@ from stretchmap.errors import StretchmapError
 from stretchmap.schemas.metric import Metric
 from stretchmap_worker.analyses.metric import in_metric, refuse_outside_range
 from stretchmap_worker.engine.devices import Room
-from stretchmap_worker.engine.embedding import Embedding
 from stretchmap_worker.engine.jacobians import Autodiff
+from stretchmap_worker.engine.paths.embedding import Embedding
 from tests.engine.networks import CPU
 from tests.jobs import audit
 from tests.latent.models import branch_of, network, traced

@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from stretchmap_worker.engine.curves import great_circles, measure, polylines, uniform
 from stretchmap_worker.engine.devices import Room
-from stretchmap_worker.engine.geodesics import shortest_paths
-from stretchmap_worker.engine.neighbours import NeighbourGraph, distances_to_nearest
-from stretchmap_worker.engine.planes import metric_field
-from stretchmap_worker.engine.relaxation import relax
-from stretchmap_worker.engine.tridiagonal import solve_tridiagonal
+from stretchmap_worker.engine.paths.curves import great_circles, measure, polylines, uniform
+from stretchmap_worker.engine.paths.geodesics import shortest_paths
+from stretchmap_worker.engine.paths.neighbours import NeighbourGraph, distances_to_nearest
+from stretchmap_worker.engine.paths.planes import metric_field
+from stretchmap_worker.engine.paths.relaxation import relax
+from stretchmap_worker.engine.paths.tridiagonal import solve_tridiagonal
 from tests.latent.models import doubles, embedding_of, log_polar, network, sphere
 
 seeds = given(st.integers(0, 2**31))

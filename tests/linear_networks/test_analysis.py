@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from stretchmap.errors import StretchmapError
 from stretchmap.schemas.linear_networks import LinearNetworkGeodesicRequest
-from stretchmap_worker.analyses.linear_checks import PathVerifier
+from stretchmap_worker.analyses.linear_networks.checks import PathVerifier
 from stretchmap_worker.engine.linear_networks import geodesic
 from stretchmap_worker.engine.linear_networks.factors import lift
 from stretchmap_worker.engine.linear_networks.relaxation import relax

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from stretchmap.errors import StretchmapError
-from stretchmap_worker.analyses import linear_models
+from stretchmap_worker.analyses.linear_networks import models
 from stretchmap_worker.engine.linear_networks.chain import read_chain
 from tests.linear_networks.matrices import conditioned, rotation, run
 
@@ -126,7 +126,7 @@ def test_other_models_are_refused(tmp_path, layers, code, words):
     ],
 )
 def test_a_misread_model_fails_its_check(tmp_path, monkeypatch, misread, words):
-    monkeypatch.setattr(linear_models, "read_chain", lambda branch: misread(read_chain(branch)))
+    monkeypatch.setattr(models, "read_chain", lambda branch: misread(read_chain(branch)))
     with pytest.raises(StretchmapError, match=words) as raised:
         run(save(network(unbalanced(2)), tmp_path / "m.onnx"), np.eye(3))
     assert raised.value.code == "check_failed"

@@ -16,11 +16,11 @@ from stretchmap.errors import StretchmapError
 from stretchmap.schemas.inspection import ModelInfo, Port, TensorInfo
 from stretchmap.schemas.problem import Problem
 from stretchmap_worker.analyses.depth_profile import analyse_depth_profile
-from stretchmap_worker.analyses.exp_map import analyse_exp_map
 from stretchmap_worker.analyses.gain_sweep import analyse_gain_sweep
-from stretchmap_worker.analyses.geodesic import analyse_geodesic
 from stretchmap_worker.analyses.geometry import analyse_geometry
-from stretchmap_worker.analyses.linear_network import analyse_linear_network
+from stretchmap_worker.analyses.linear_networks.geodesic import analyse_linear_network
+from stretchmap_worker.analyses.paths.exp_map import analyse_exp_map
+from stretchmap_worker.analyses.paths.geodesic import analyse_geodesic
 from stretchmap_worker.analyses.rehearsal import rehearsal_jobs
 from stretchmap_worker.datasets import open_dataset
 from stretchmap_worker.loading import source

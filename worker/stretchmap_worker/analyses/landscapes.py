@@ -12,7 +12,7 @@ from stretchmap_worker.analyses.surface import Surface, inputs_of
 from stretchmap_worker.engine.devices import Room
 from stretchmap_worker.engine.measures import Floats
 from stretchmap_worker.engine.methods import Method
-from stretchmap_worker.engine.planes import MetricField, box_around, metric_field
+from stretchmap_worker.engine.paths.planes import MetricField, box_around, metric_field
 from stretchmap_worker.report.landscapes import plot_flattening_loss, plot_metric_ellipses
 
 # About a third of a second of one core, and the most that a picture is worth.

@@ -16,8 +16,8 @@ from stretchmap_worker.analyses.subject import Subject, open_subject
 from stretchmap_worker.engine.branch import Branch
 from stretchmap_worker.engine.cost import Cost
 from stretchmap_worker.engine.devices import Room
-from stretchmap_worker.engine.embedding import Embedding, Split, holding
 from stretchmap_worker.engine.graph import descendants, example
+from stretchmap_worker.engine.paths.embedding import Embedding, Split, holding
 from stretchmap_worker.loading.cut import POINT, MissingInputsError
 from stretchmap_worker.protocol import Analyse
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from stretchmap_worker.engine.measures import Floats
-from stretchmap_worker.engine.planes import MetricField
+from stretchmap_worker.engine.paths.planes import MetricField
 from stretchmap_worker.report.plots import png
 
 _ELLIPSES_ALONG = 9

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from stretchmap_worker.engine.measures import Floats
-from stretchmap_worker.engine.planes import MetricField
+from stretchmap_worker.engine.paths.planes import MetricField
 from stretchmap_worker.report.landscapes import plane_axes, scatter, shade
 from stretchmap_worker.report.plots import GREY, ORANGE, new_axes, png
 

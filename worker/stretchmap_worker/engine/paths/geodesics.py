@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from stretchmap_worker.engine.curves import (
+from stretchmap_worker.engine.paths.curves import (
     LENGTH_TOLERANCE,
     Curves,
     Measured,
@@ -20,8 +20,8 @@ from stretchmap_worker.engine.curves import (
     splines,
     uniform,
 )
-from stretchmap_worker.engine.embedding import Embedding
-from stretchmap_worker.engine.relaxation import FIRST_DAMPING, relax
+from stretchmap_worker.engine.paths.embedding import Embedding
+from stretchmap_worker.engine.paths.relaxation import FIRST_DAMPING, relax
 
 # For the residual and for the grid error.
 TOLERANCE = 1e-2

@@ -11,7 +11,7 @@ from stretchmap.schemas.paths import GeodesicResult
 from stretchmap_worker.analyses.landscapes import field_on
 from stretchmap_worker.analyses.surface import Surface
 from stretchmap_worker.engine.measures import Floats
-from stretchmap_worker.engine.planes import box_around
+from stretchmap_worker.engine.paths.planes import box_around
 from stretchmap_worker.report.paths import KINDS, plot_paths, plot_speeds, plot_strips
 
 _SHOWN_PAIRS, _SHOWN_SHOTS, _SHOWN_POINTS = 5, 64, 2000

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stretchmap_worker.engine.embedding import Embedding
+from stretchmap_worker.engine.paths.embedding import Embedding
 
 _NEIGHBOURS = 8
 _BLOCK_ELEMENTS = 1 << 22

@@ -12,8 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stretchmap_worker.engine.curves import Curves, measure
-from stretchmap_worker.engine.embedding import Embedding
+from stretchmap_worker.engine.paths.curves import Curves, measure
+from stretchmap_worker.engine.paths.embedding import Embedding
 
 TOLERANCE = 1e-2
 _SMOOTH_DRIFT = 1e-3

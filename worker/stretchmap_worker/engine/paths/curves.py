@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stretchmap_worker.engine.embedding import Embedding
+from stretchmap_worker.engine.paths.embedding import Embedding
 
 # (which of the curves [k], times in [0, 1] as [k, n]) -> points [k, n, d]
 Curves = Callable[[Tensor, Tensor], Tensor]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from stretchmap_worker.engine.embedding import Embedding
 from stretchmap_worker.engine.measures import Floats
+from stretchmap_worker.engine.paths.embedding import Embedding
 
 _MARGIN = 0.08
 # A box is widened until its sides are no more unequal than this.

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from stretchmap.errors import Notice, StretchmapError
 from stretchmap.schemas.paths import GeodesicPath, GeodesicRequest, GeodesicResult, OffManifold, PairPaths, Path
-from stretchmap_worker.analyses.path_limits import finest_grid, refuse_too_many, refuse_too_many_references
-from stretchmap_worker.analyses.path_pictures import geodesic_plots
-from stretchmap_worker.analyses.path_summary import length_ratio, listed, notice_for, summarise_paths
+from stretchmap_worker.analyses.paths.limits import finest_grid, refuse_too_many, refuse_too_many_references
+from stretchmap_worker.analyses.paths.pictures import geodesic_plots
+from stretchmap_worker.analyses.paths.summary import length_ratio, listed, notice_for, summarise_paths
 from stretchmap_worker.analyses.subject import Subject, open_subject
 from stretchmap_worker.analyses.surface import Surface, about_held_tensors, inputs_of, open_at
 from stretchmap_worker.analyses.sweep import verify
-from stretchmap_worker.engine.curves import LENGTH_TOLERANCE, Measured, great_circles, measure, polylines, uniform
 from stretchmap_worker.engine.devices import Room
-from stretchmap_worker.engine.geodesics import SETTLED, TOLERANCE, Geodesic, LogMap, log_maps, shortest_paths
 from stretchmap_worker.engine.measures import Floats
-from stretchmap_worker.engine.neighbours import NeighbourGraph, distances_to_nearest
+from stretchmap_worker.engine.paths.curves import LENGTH_TOLERANCE, Measured, great_circles, measure, polylines, uniform
+from stretchmap_worker.engine.paths.geodesics import SETTLED, TOLERANCE, Geodesic, LogMap, log_maps, shortest_paths
+from stretchmap_worker.engine.paths.neighbours import NeighbourGraph, distances_to_nearest
 from stretchmap_worker.protocol import Analyse, Analysed, Progressed, Update
 from stretchmap_worker.report.artifacts import write_artifacts
 from stretchmap_worker.report.path_findings import geodesic_findings

@@ -8,13 +8,13 @@ import torch
 
 from stretchmap.errors import StretchmapError
 from stretchmap.schemas.paths import ExpMapRequest, ExpMapResult, ExpPath
-from stretchmap_worker.analyses.path_limits import refuse_too_many
-from stretchmap_worker.analyses.path_pictures import exp_map_plots
-from stretchmap_worker.analyses.path_summary import listed, notice_for
+from stretchmap_worker.analyses.paths.limits import refuse_too_many
+from stretchmap_worker.analyses.paths.pictures import exp_map_plots
+from stretchmap_worker.analyses.paths.summary import listed, notice_for
 from stretchmap_worker.analyses.surface import open_at
 from stretchmap_worker.analyses.sweep import verify
-from stretchmap_worker.engine.curves import uniform
-from stretchmap_worker.engine.shooting import TOLERANCE, Shot, shoot
+from stretchmap_worker.engine.paths.curves import uniform
+from stretchmap_worker.engine.paths.shooting import TOLERANCE, Shot, shoot
 from stretchmap_worker.protocol import Analyse, Analysed, Progressed, Update
 from stretchmap_worker.report.artifacts import write_artifacts
 from stretchmap_worker.report.path_findings import exp_map_findings

@@ -2,9 +2,9 @@
 
 from stretchmap_worker.analyses.budget import least_seconds, too_large
 from stretchmap_worker.analyses.subject import Subject
-from stretchmap_worker.engine.geodesics import FEWEST_SEGMENTS, MOST_SEGMENTS
 from stretchmap_worker.engine.methods import Method
-from stretchmap_worker.engine.relaxation import bytes_per_path
+from stretchmap_worker.engine.paths.geodesics import FEWEST_SEGMENTS, MOST_SEGMENTS
+from stretchmap_worker.engine.paths.relaxation import bytes_per_path
 from stretchmap_worker.protocol import Limits
 
 MOST_INPUTS = 1024

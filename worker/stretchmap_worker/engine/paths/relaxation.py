@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stretchmap_worker.engine.embedding import Embedding
-from stretchmap_worker.engine.tridiagonal import solve_tridiagonal
+from stretchmap_worker.engine.paths.embedding import Embedding
+from stretchmap_worker.engine.paths.tridiagonal import solve_tridiagonal
 
 # Damping adds this multiple of a flat metric of the same mean size, so that a damped step is smooth along the path.
 FIRST_DAMPING = 0.03

@@ -15,8 +15,8 @@ from stretchmap.schemas.linear_networks import (
 )
 from stretchmap.schemas.results import Check
 from stretchmap_worker.analyses.checks import skipped
-from stretchmap_worker.analyses.linear_checks import PathVerifier
-from stretchmap_worker.analyses.linear_models import OpenedModel, open_linear_model
+from stretchmap_worker.analyses.linear_networks.checks import PathVerifier
+from stretchmap_worker.analyses.linear_networks.models import OpenedModel, open_linear_model
 from stretchmap_worker.engine.linear_networks.chain import Chain
 from stretchmap_worker.engine.linear_networks.factors import imbalance, lift, product
 from stretchmap_worker.engine.linear_networks.geodesic import Geodesic, shortest_path

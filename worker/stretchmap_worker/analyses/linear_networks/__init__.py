@@ -1,0 +1,1 @@
+"""The analysis `linear_network_geodesic`."""

@@ -1,0 +1,1 @@
+"""The analyses `geodesic` and `exp_map`."""

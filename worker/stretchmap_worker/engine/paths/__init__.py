@@ -1,0 +1,1 @@
+"""Curves and planes in the input space of a map, under its pullback metric."""
