@@ -34,7 +34,7 @@ def sized(points, count):
     return points, {"data": points.numpy()}
 
 
-def job(service, network, example, **arguments):
+def job(service, network, example, ask=Client.audit, **arguments):
     """The analysis, its seconds from the first byte sent, and the peak resident memory of its process."""
     peak, finished = 0, threading.Event()
 
@@ -50,7 +50,7 @@ def job(service, network, example, **arguments):
         torch.onnx.export(network, (example,), path, dynamo=False)
         threading.Thread(target=watch, daemon=True).start()
         start = time.perf_counter()
-        analysis = client.audit(path, **arguments)
+        analysis = ask(client, path, **arguments)
         finished.set()
         return analysis, time.perf_counter() - start, peak
 

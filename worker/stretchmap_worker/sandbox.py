@@ -40,6 +40,10 @@ _FIXED = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    # OpenMP's threads otherwise spin for milliseconds at each operator's end, for a partner that may have no core.
+    # The count is for Linux's libgomp, where it takes precedence: idle cores lose nothing by so short a spin.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "GOMP_SPINCOUNT": "1000",
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
     # macOS otherwise aborts a forked child that uses Objective-C.
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
