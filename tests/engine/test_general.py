@@ -117,3 +117,20 @@ def test_only_a_gelu_that_is_spelt_out_becomes_one_operator(spelt, is_gelu):
     branch = branch_of(spelt, points)
     assert ([node.target for node in streamlined(branch.function).steps] == [torch.ops.aten.gelu.default]) == is_gelu
     assert_matches(solve(Autodiff(branch, ROOM), points), jacobians(spelt, points), 1e-5)
+
+
+@pytest.mark.parametrize("repeated", [True, False])
+@pytest.mark.parametrize("forward_mode", [True, False])
+def test_only_a_repeated_weight_becomes_one_product(repeated, forward_mode):
+    weights = torch.randn(3, 4, 5, generator=torch.Generator().manual_seed(0))
+    weights = weights[0].expand(3, 4, 5) if repeated else weights
+
+    def function(x):
+        return torch.bmm(x[0].transpose(0, 1), weights.to(x.dtype)).tanh()
+
+    points = torch.randn(3, 2, 3, 4, generator=torch.Generator().manual_seed(1))
+    branch = branch_of(function, points)
+    assert (torch.ops.aten.mm.default in [node.target for node in streamlined(branch.function).steps]) == repeated
+    solver = Autodiff(branch, ROOM)
+    solver.forward_mode = forward_mode
+    assert_matches(solve(solver, points), jacobians(function, points), 1e-5)

@@ -6,6 +6,7 @@ from torch import nn
 from stretchmap.errors import StretchmapError
 from tests.geometry.models import exported, mlp, normal, traced
 from tests.jobs import audit, needs_a_gpu
+from tests.safety.children import make_job, open_sandbox, run
 
 NETWORKS = {
     "dense, forward": lambda: (mlp(2, 256, 256, 64), (2,)),
@@ -26,6 +27,17 @@ def test_the_gpu_agrees_with_the_cpu(name, method, save, tmp_path):
     assert on_gpu.result.map.device == "cuda"
     # TF32 would be off by 1e-3.
     np.testing.assert_allclose(on_gpu.singular_values, on_cpu.singular_values, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@needs_a_gpu
+def test_cuda_starts_in_a_confined_child(tmp_path):
+    network, shape = NETWORKS["convolutional"]()
+    model = {"model.onnx": exported(network, normal(1, *shape), tmp_path).read_bytes()}
+    with open_sandbox() as sandbox:
+        outcome = run(sandbox, make_job(tmp_path, "analysis", model, device="cuda", memory_bytes=8 << 30))
+    assert outcome.kind == "analysed", outcome
+    assert outcome.result.map.device == "cuda"
 
 
 def test_without_a_gpu_auto_uses_the_cpu_and_cuda_is_refused(tmp_path, monkeypatch):

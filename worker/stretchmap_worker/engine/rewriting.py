@@ -19,6 +19,8 @@ def streamlined(program: Program) -> Program:
     edited = program.copy()
     for erf in edited.graph.find_nodes(op="call_function", target=aten.erf.default):
         _restore_gelu(erf)
+    for product in edited.graph.find_nodes(op="call_function", target=aten.bmm.default):
+        _as_one_product(product)
     _unbind_selections(edited.graph)
     return fold_scales(edited)
 
@@ -44,6 +46,21 @@ def _is_scalar_function(end: Node, x: Node) -> bool:
         example(node).numel() == 1 if is_constant(node) else packet_of(node) in _ARITHMETIC for node in between
     )
     return is_arithmetic and example(end).shape == example(x).shape
+
+
+def _as_one_product(product: Node) -> None:
+    """`matmul` repeats a weight for each step of a transposed sequence, and so makes many tiny products of one."""
+    x, weight = product.args
+    if not (isinstance(x, Node) and isinstance(weight, Node) and is_constant(weight)):
+        return
+    if example(weight).stride(0) or not example(weight).numel():
+        return
+    graph, rows = product.graph, example(x).flatten(0, 1)
+    with graph.inserting_before(product):
+        flat = add_node(graph, "call_function", aten.reshape.default, (x, list(rows.shape)), rows)
+        matrix = add_node(graph, "get_attr", "single_weight", (), example(weight)[0])
+        result = add_node(graph, "call_function", aten.mm.default, (flat, matrix), example(product).flatten(0, 1))
+    product.target, product.args = aten.reshape.default, (result, list(example(product).shape))
 
 
 def _unbind_selections(graph: Graph) -> None:
