@@ -1,6 +1,6 @@
 """Peak memory and time to read a dataset once, in chunks, against loading the same array with `np.load`.
 
-    python benchmarks/dataset_memory.py [--rows 10000 40000] [--width 784]
+    python -m benchmarks.dataset_memory [--rows 10000 40000] [--width 784]
 
 Each figure comes from a process of its own, and is its growth in resident memory, mapped pages included. Linux only.
 """

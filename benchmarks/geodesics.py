@@ -1,7 +1,7 @@
 """Geodesics on trained decoders, beside stochman 0.3's default `connecting_geodesic` on the same 32 pairs.
 
     pip install '.[benchmarks]'
-    python benchmarks/geodesics.py
+    python -m benchmarks.geodesics
 
 Times are CPU seconds of one thread; those that are compared are the best of three. Every path, ours and the peer's,
 is measured the same way and outside the clock: 1,024 chords through the original module in float64.

@@ -1,6 +1,6 @@
 """How long a warm service takes to answer, each figure beside a peer from the same run.
 
-    python benchmarks/latency.py
+    python -m benchmarks.latency
 
 A new audit is timed from the upload of the model and points to the finished result, plots included. Its peer is the
 script that one would write instead, as a process of its own. The command is timed as a whole process, on another
@@ -12,14 +12,12 @@ import json
 import math
 import os
 import platform
-import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,6 +28,7 @@ import onnx
 from onnx import numpy_helper
 
 from stretchmap import Client, example
+from tests.harness import environment, start_service
 
 Value = TypeVar("Value")
 
@@ -54,32 +53,6 @@ for plot, values in [("semilogy", spectra.mean(0)), ("hist", exponents)]:
     figure.savefig(f"{sys.argv[2]}.{plot}.png")
 print(float(exponents.mean()))
 """
-
-
-def environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith("STRETCHMAP_")}
-
-
-@contextmanager
-def serving(folder: Path) -> Iterator[Client]:
-    """A service in a process of its own, so that it does not share this one's interpreter lock."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "stretchmap", "serve", "--port", str(port), "--data-dir", str(folder / "data")]
-    log = folder / "service.log"
-    with (
-        log.open("w") as output,
-        subprocess.Popen(command, stdout=output, stderr=output, env=environment()) as process,
-        Client(f"http://127.0.0.1:{port}") as client,
-    ):
-        try:
-            while not client.is_ready():
-                if process.poll() is not None:
-                    sys.exit(f"The service did not start:\n{log.read_text()}")
-                time.sleep(0.1)
-            yield client
-        finally:
-            process.terminate()
 
 
 def write_case(folder: Path, seed: int) -> tuple[Path, Path, Path]:
@@ -128,7 +101,7 @@ def main() -> None:
     arguments = parser.parse_args()
     audits, commands, scripts, cached, health = [], [], [], [], []
 
-    with tempfile.TemporaryDirectory() as name, serving(Path(name)) as client:
+    with tempfile.TemporaryDirectory() as name, start_service() as service, Client(service.url) as client:
         client.audit(example.MODEL, example.DATA)
         for seed in range(arguments.audits):
             model, weights, points = write_case(Path(name), seed)

@@ -1,42 +1,21 @@
 """How much memory a large upload adds to the service's process. Exits with status 1 at 100 MB or more.
 
-python benchmarks/upload_memory.py [--megabytes 1024]
+python -m benchmarks.upload_memory [--megabytes 1024]
 """
 
 import argparse
 import os
-import re
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 import psutil
 
+from tests.harness import start_service
+
 TARGET = 100e6
 PART = b'--B\r\nContent-Disposition: form-data; name="file"; filename="large.bin"\r\n\r\n'
-
-
-@contextmanager
-def service() -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("STRETCHMAP_")}
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        command = [sys.executable, "-c", "from stretchmap.cli import main; main()", "serve", "--port", "0"]
-        with subprocess.Popen([*command, "--data-dir", folder], env=env, stderr=log) as process:
-            try:
-                while not (address := re.search(r"Serving on (\S+) ", text := Path(log.name).read_text())):
-                    if process.poll() is not None:
-                        sys.exit(text)
-                    time.sleep(0.1)
-                with httpx.Client(base_url=address[1], trust_env=False, timeout=660) as http:
-                    yield http, psutil.Process(process.pid)
-            finally:
-                process.terminate()
 
 
 def send(http: httpx.Client, megabytes: int, multipart: bool) -> float:
@@ -55,7 +34,12 @@ def send(http: httpx.Client, megabytes: int, multipart: bool) -> float:
 
 def measure(megabytes: int, multipart: bool) -> int:
     # A new service each time: memory that one upload left to the allocator would hide the next one's.
-    with service() as (http, process), ThreadPoolExecutor(1) as pool:
+    with (
+        start_service() as service,
+        httpx.Client(base_url=service.url, trust_env=False, timeout=660) as http,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        process = psutil.Process(service.process.pid)
         send(http, 1, multipart)
         peak = before = process.memory_info().rss
         upload = pool.submit(send, http, megabytes, multipart)

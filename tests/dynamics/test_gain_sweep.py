@@ -112,6 +112,7 @@ def test_maps_whose_weights_cannot_be_changed_are_refused(tmp_path):
 )
 def test_what_cannot_finish_is_refused_at_its_start(tmp_path, fields, words):
     model = exported(mlp(64, 256, 64), normal(1, 64), tmp_path)
-    error = refusal(model, points={"normal": {"count": 100_000}}, method="exact", limits={"seconds": 5}, **fields)
+    points = {"normal": {"count": 100_000}}
+    error = refusal(model, points=points, method="exact", limits={"seconds": 5}, device="cpu", **fields)
     assert error.code == "limit_exceeded"
     assert words in error.detail

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-from stretchmap.errors import StretchmapError
 from stretchmap_worker.engine import jacobians, saturation, top_k
 from stretchmap_worker.engine.dense import activations, solver
 from stretchmap_worker.engine.oracle import Oracle
@@ -15,22 +14,16 @@ from stretchmap_worker.loading.rewrites import REWRITES
 from stretchmap_worker.loading.source import ReferenceUnavailableError
 from stretchmap_worker.loading.torchscript import TorchScriptSource
 from tests.geometry.models import exported, mlp, normal, traced
-from tests.jobs import audit
+from tests.jobs import audit, refusal
 
 aten = torch.ops.aten
-
-
-def failure_of(*args, **fields):
-    with pytest.raises(StretchmapError) as failure:
-        audit(*args, **fields)
-    return failure.value
 
 
 @pytest.mark.parametrize(("save", "runtime"), [(exported, "onnxruntime"), (traced, "the original TorchScript module")])
 def test_the_forward_check_catches_a_wrong_operator(save, runtime, tmp_path, monkeypatch):
     path = save(mlp(4, 8, 3), normal(1, 4), tmp_path)
     monkeypatch.setitem(REWRITES, aten.tanh.default, lambda x: 2 * (2.01 * x).sigmoid() - 1)
-    error = failure_of(path, normal(20, 4))
+    error = refusal(path, normal(20, 4))
     assert error.code == "check_failed"
     assert f"differs from that of {runtime}" in error.detail
 
@@ -39,7 +32,7 @@ def test_the_derivative_check_catches_a_wrong_slope_in_the_tuned_path(tmp_path, 
     monkeypatch.setitem(
         activations.FUSED, aten.tanh.default, lambda x: (x.tanh(), [activations.Diagonal(1 / x.cosh())])
     )
-    error = failure_of(traced(mlp(4, 8, 3), normal(1, 4), tmp_path), normal(20, 4))
+    error = refusal(traced(mlp(4, 8, 3), normal(1, 4), tmp_path), normal(20, 4))
     assert error.code == "check_failed"
     assert "batched Jacobian differs" in error.detail
 
@@ -54,7 +47,7 @@ def test_the_derivative_check_catches_a_fault_that_starts_after_the_first_chunk(
 
     monkeypatch.setattr(jacobians, "exact_spectra", faulty)
     path = traced(nn.Sequential(mlp(40, 80, 30), nn.Softmax(-1)), normal(1, 40), tmp_path)
-    error = failure_of(path, normal(60, 40), limits={"memory_bytes": 1 << 21})
+    error = refusal(path, normal(60, 40), limits={"memory_bytes": 1 << 21})
     assert len(calls) > 1
     assert error.code == "check_failed"
 
@@ -66,12 +59,12 @@ def test_the_checks_catch_rows_that_changed_places(tmp_path, monkeypatch):
         return replace(call(self, [arguments[0].roll(1, 0)], indices), outputs=call(self, arguments, indices).outputs)
 
     monkeypatch.setattr(solver.DenseSolver, "__call__", shifted)
-    assert failure_of(traced(mlp(4, 8, 3), normal(1, 4), tmp_path), normal(20, 4)).code == "check_failed"
+    assert refusal(traced(mlp(4, 8, 3), normal(1, 4), tmp_path), normal(20, 4)).code == "check_failed"
 
 
 def test_differences_catch_a_rule_that_is_wrong_in_autograd_too(tmp_path, monkeypatch):
     monkeypatch.setitem(saturation.FIRST_ORDER, aten.sin.default, lambda x: 0.99 * x.sin() + 0.01 * x.sin().detach())
-    error = failure_of(traced(torch.sin, normal(1, 4), tmp_path), normal(20, 4))
+    error = refusal(traced(torch.sin, normal(1, 4), tmp_path), normal(20, 4))
     assert "autograd differs from central differences" in error.detail
 
 
@@ -80,7 +73,7 @@ def test_the_derivative_check_covers_the_matrix_free_path(tmp_path, monkeypatch)
         right = getattr(top_k._Linearised, name)
         monkeypatch.setattr(top_k._Linearised, name, lambda self, vectors, right=right: 1.01 * right(self, vectors))
     path = traced(mlp(9, 20, 12), normal(1, 9), tmp_path)
-    assert "batched Jacobian differs" in failure_of(path, normal(5, 9), method="top_k", top_k=2).detail
+    assert "batched Jacobian differs" in refusal(path, normal(5, 9), method="top_k", top_k=2).detail
 
 
 class Counting(nn.Module):
@@ -95,7 +88,7 @@ class Counting(nn.Module):
 
 def test_the_determinism_check_catches_a_model_that_keeps_state(tmp_path):
     torch.jit.script(Counting()).save(tmp_path / "model.pt")
-    error = failure_of(tmp_path / "model.pt", normal(5, 3))
+    error = refusal(tmp_path / "model.pt", normal(5, 3))
     assert error.code == "nondeterministic_model"
     assert "keeps state" in error.detail
 

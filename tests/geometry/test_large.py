@@ -114,5 +114,5 @@ def test_tiles_shrink_until_they_fit_the_memory(network, tmp_path, monkeypatch):
 def test_what_cannot_fit_is_refused_before_any_work(path, count, limits, remedy, monkeypatch):
     monkeypatch.setattr(Method, "solver", None)
     with pytest.raises(StretchmapError, match=remedy) as failure:
-        audit(path, points={"normal": {"count": count}}, method="exact", limits=limits)
+        audit(path, points={"normal": {"count": count}}, method="exact", limits=limits, device="cpu")
     assert failure.value.code == "limit_exceeded"

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # What one request carries. The client ends a request after 30 seconds, however steadily its bytes flow.
 _PART = 8 * 2**20
+# A folder has no round trips to save, and smaller pieces take less memory.
+_LOCAL_PART = 2**20
 
 
 def _path(tenant: str, sha256: str) -> str:
@@ -56,11 +58,12 @@ class Objects:
 
     def stream(self, tenant: str, sha256: str) -> Iterator[bytes]:
         """The content in pieces. A missing object is reported by this call, before the first piece is asked for."""
+        part = _PART if self.remote else _LOCAL_PART
         with _reported():
             whole = self._store.get(_path(tenant, sha256))
-            if (size := whole.meta["size"]) <= _PART:
+            if (size := whole.meta["size"]) <= part:
                 return iter([bytes(whole.bytes())])
-        return (self.read(tenant, sha256, start, min(_PART, size - start)) for start in range(0, size, _PART))
+        return (self.read(tenant, sha256, start, min(part, size - start)) for start in range(0, size, part))
 
     def read(self, tenant: str, sha256: str, start: int, length: int) -> bytes:
         with _reported():
