@@ -279,6 +279,7 @@ def test_a_blob_is_read_back_whole(store, monkeypatch):
     contents = [b"", b"0123", b"01234567", b"0123456789"]
     for content in contents:
         add_model(store, content)
+    monkeypatch.setattr("stretchmap.store.objects._PART", 4)
     monkeypatch.setattr("stretchmap.store.objects._LOCAL_PART", 4)
     assert [b"".join(store.objects.stream(TENANT, digest(content))) for content in contents] == contents
 
@@ -286,6 +287,7 @@ def test_a_blob_is_read_back_whole(store, monkeypatch):
 def test_no_request_stays_open_while_a_reader_takes_its_time(store, monkeypatch):
     """One that did would be ended after 30 seconds. It would also go on giving the bytes of a deleted blob."""
     model = add_model(store)
+    monkeypatch.setattr("stretchmap.store.objects._PART", 4)
     monkeypatch.setattr("stretchmap.store.objects._LOCAL_PART", 4)
     pieces = store.objects.stream(TENANT, digest(b"model"))
     assert next(pieces) == b"mode"
