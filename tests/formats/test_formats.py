@@ -13,6 +13,7 @@ from tests.harness import start_service
 from tests.service.support import WAIT, connect, succeed
 
 REVISIONS = sorted(path.name[:4] for path in Path(store.__file__).parent.glob("migrations/versions/*.py"))
+UPLOADED = ("id", "files", "created_at")
 
 
 def assert_holds(new, old, where):
@@ -36,9 +37,9 @@ def test_a_folder_is_served_as_it_was_and_can_be_worked_in(revision, tmp_path):
     data = shutil.copytree(folder / "data", tmp_path / "data")
     with start_service(data_dir=data, ready=False) as service, connect(service.url) as http:
         for path, answer in expected["answers"].items():
-            # A newer engine inspects uploads again, and may find more.
-            if same_engine or "/analyses/" in path:
-                assert_holds(http.get(path).json(), answer, path)
+            # A newer engine inspects uploads again, and may find more. What was uploaded stays.
+            kept = answer if same_engine or "/analyses/" in path else {key: answer[key] for key in UPLOADED}
+            assert_holds(http.get(path).json(), kept, path)
         for artifact in old["artifacts"]:
             assert hashlib.sha256(http.get(artifact["url"]).content).hexdigest() == artifact["sha256"]
 
