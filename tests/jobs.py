@@ -19,9 +19,8 @@ from stretchmap_worker.protocol import Analyse, Failed, InspectModel, Limits
 
 MODEL, DATASET = "a" * 64, "b" * 64
 LIMITS = Limits(memory_bytes=4 << 30, seconds=3600, threads=1, points=10_000_000, unpacked_bytes=1 << 30)
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-needs_a_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA device")
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @dataclass

@@ -17,6 +17,7 @@ from stretchmap_worker.engine.graph import (
     example,
     is_constant,
     is_real,
+    packet_of,
     scope_of,
 )
 from stretchmap_worker.engine.layers import depths
@@ -236,4 +237,4 @@ def _notices(start: End, end: End, used: Iterable[Node]) -> list[Notice]:
 
 
 def _divides(node: Node, squasher: Node | None) -> bool:
-    return squasher is not None or getattr(node.target, "overloadpacket", None) is aten.div
+    return squasher is not None or packet_of(node) is aten.div

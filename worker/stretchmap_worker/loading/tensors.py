@@ -8,7 +8,16 @@ import torch
 from torch.fx import Node
 
 from stretchmap.errors import StretchmapError
-from stretchmap_worker.engine.graph import ancestors, descendants, example, examples, is_constant, is_real, scope_of
+from stretchmap_worker.engine.graph import (
+    ancestors,
+    descendants,
+    example,
+    examples,
+    is_constant,
+    is_real,
+    packet_of,
+    scope_of,
+)
 from stretchmap_worker.engine.layers import depths, layer_input
 from stretchmap_worker.loading.capture import Trace
 from stretchmap_worker.loading.source import Source
@@ -143,7 +152,7 @@ def _hidden(trace: Trace, origin: Node, output: Node) -> Node | None:
         last = next(node for node in layers if scope_of(node, "recurrent") == recurrence)
     node = layer_input(last)
     # A product sees its input flattened or broadcast. The author's tensor is the one before that.
-    while node and not trace.names_of(node) and getattr(node.target, "overloadpacket", None) in _REARRANGEMENTS:
+    while node and not trace.names_of(node) and packet_of(node) in _REARRANGEMENTS:
         node = node.all_input_nodes[0]
     return node
 
@@ -167,7 +176,7 @@ def _as_floats(node: Node) -> Node | None:
         (node,) = node.users
         if node.target is aten._to_copy.default and is_real(node):
             return node
-        if getattr(node.target, "overloadpacket", None) not in {*_REARRANGEMENTS, aten._to_copy}:
+        if packet_of(node) not in {*_REARRANGEMENTS, aten._to_copy}:
             break
     return None
 
