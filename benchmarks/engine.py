@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import peers
 from benchmarks.workloads import WORKLOADS, photographs
-from stretchmap_core.kernels.dense.products import Multiplier
+from stretchmap_core.kernels.linear.products import Multiplier
 from stretchmap_core.kernels.devices import MemoryBudget
 from stretchmap_core.kernels.methods import Method
 from stretchmap_core.kernels.top_k.kernel import TopKOptions
@@ -32,7 +32,7 @@ LEADING = {
 
 def ours(network, points, method):
     """From the module on, so that the capture and the reduction of the weights are timed too."""
-    kernel = method.kernel(branch_of(network, points), MemoryBudget.on(CPU, ROOM_BYTES), CPU)
+    kernel = method.kernel(branch_of(network, points), MemoryBudget.on(CPU, ROOM_BYTES), CPU, len(points))
     with Tiles() as tiles:
         return torch.cat([each.values for _, each in tiles.solve(kernel, [points[:, None]], torch.arange(len(points)))])
 

@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 from benchmarks.workloads import WORKLOADS, Workload, dense, grid
-from stretchmap_core.kernels.dense import activations
 from stretchmap_core.kernels.devices import MemoryBudget
 from stretchmap_core.kernels.kinks import switches
+from stretchmap_core.kernels.linear import elementwise
 from stretchmap_core.kernels.methods import Method
 from stretchmap_core.kernels.top_k.kernel import TopKOptions
 from stretchmap_core.measure.tiles import Tiles
@@ -70,11 +70,11 @@ ON_SWITCHES = {
 def unwatched_kernel(method, branch, budget):
     def relu(x):
         value = x.relu()
-        return value, [activations.Diagonal(value.sign())]
+        return elementwise.Local(value, [elementwise.diagonal(value.sign())])
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(switches, "rule_for", return_value=None))
-        stack.enter_context(mock.patch.dict(activations.FUSED, {torch.ops.aten.relu.default: relu}))
+        stack.enter_context(mock.patch.object(elementwise, "_relu", relu))
         return method.autograd_kernel(branch, budget, CPU)
 
 

@@ -8,7 +8,7 @@ import traceback
 
 import torch
 
-from stretchmap_core.graph.program import Program
+from stretchmap_core.graph.program import run_operator
 
 # Only torch's own GPU allocator has a class for this. The others raise plain exceptions, told apart by their text.
 _NO_MEMORY = re.compile(
@@ -51,7 +51,7 @@ def is_refused_value(error: BaseException) -> bool:
     """Whether one of the model's own operators refused its values, such as a singular matrix or a bad index."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     ours = [frame for frame in frames if frame.f_globals.get("__name__", "").startswith("stretchmap")]
-    in_the_model = bool(ours) and ours[-1].f_code is Program.__call__.__code__
+    in_the_model = bool(ours) and ours[-1].f_code is run_operator.__code__
     is_singular = isinstance(error, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
     return in_the_model and (is_singular or bool(_BAD_INDEX.search(str(error))))
 

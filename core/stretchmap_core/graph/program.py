@@ -175,14 +175,19 @@ class Program:
         """Run on one sample. `watch` is shown each step, with its arguments, its keyword arguments and its result."""
         values: dict[Node, Any] = {**self._constants, **dict(zip(self.inputs, inputs, strict=True))}
         for node in self.steps:
-            function: Any = instead.get(node) or instead.get(node.target, node.target) if instead else node.target
             args, kwargs = map_arg(node.args, values.__getitem__), map_arg(node.kwargs, values.__getitem__)
-            values[node] = function(*args, **kwargs)
+            values[node] = run_operator(node, args, kwargs, instead)
             if watch:
                 watch(node, args, kwargs, values[node])
             for operand in self.spent[node]:
                 del values[operand]
         return [values[node] for node in self.outputs]
+
+
+def run_operator(node: Node, args: Any, kwargs: Any, instead: Instead | None) -> Any:
+    """An error that is raised straight from here is the model's own."""
+    function: Any = instead.get(node) or instead.get(node.target, node.target) if instead else node.target
+    return function(*args, **kwargs)
 
 
 def _hollow(node: Node) -> Any:

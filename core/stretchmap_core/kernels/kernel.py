@@ -110,9 +110,10 @@ def exact_spectra(
     left: Tensor | None = None,
     right: Tensor | None = None,
     touched: Tensor | None = None,
+    compiles: bool = False,
 ) -> Spectra:
     """Decompose the [points, m', d'] cores of Jacobians left @ core @ right, and pad with zeros to `rank` values."""
-    values = singular_values(cores)
+    values = singular_values(cores, compiles)
     if values.shape[1] < rank:
         values = torch.cat([values, 0 * values[:, :1].expand(-1, rank - values.shape[1])], 1)
 

@@ -7,12 +7,10 @@ import torch
 
 from stretchmap_core.graph.branch import Branch
 from stretchmap_core.graph.cost import Cost
-from stretchmap_core.kernels.autodiff import Autodiff
-from stretchmap_core.kernels.dense.kernel import DenseKernel
-from stretchmap_core.kernels.dense.recognition import recognise
 from stretchmap_core.kernels.devices import MemoryBudget
 from stretchmap_core.kernels.kernel import Kernel
 from stretchmap_core.kernels.kinks.repair import Repair, Repairing
+from stretchmap_core.kernels.linear.kernel import Exact
 from stretchmap_core.kernels.top_k.kernel import TopK, TopKOptions
 
 # Exact spectra say more, so they are given up only for a large saving on a long job: here about a minute of one core.
@@ -59,18 +57,15 @@ class Method:
             return self.top_k.bytes_per_point(branch, cost)
         return cost.point_bytes + cost.direction_bytes + cost.matrix_bytes
 
-    def kernel(self, branch: Branch, budget: MemoryBudget, device: torch.device) -> Kernel:
+    def kernel(self, branch: Branch, budget: MemoryBudget, device: torch.device, points: int = 0) -> Kernel:
         """Return the kernel for a branch, with its results corrected where autograd is wrong about the function.
 
-        That happens at points where only the way that the function is written has a kink or a singularity.
+        That happens at points where only the way that the function is written has a kink or a singularity. `points` is
+        how many the whole job has on this branch, which decides whether compiling pays.
         """
-        kernel_of = partial(TopK, budget=budget, options=self.top_k, finite=True) if self.top_k else None
-        return Repairing(self.autograd_kernel(branch, budget, device), Repair(branch, budget, kernel_of))
+        top_k = self.top_k and partial(TopK, budget=budget, options=self.top_k, device=device, finite=True)
+        return Repairing(self.autograd_kernel(branch, budget, device, points), Repair(branch, budget, top_k))
 
-    def autograd_kernel(self, branch: Branch, budget: MemoryBudget, device: torch.device) -> Kernel:
-        """Return the fastest kernel that can run the branch, without those corrections."""
-        if self.top_k:
-            return TopK(branch, budget, self.top_k)
-        if (network := recognise(branch.function, device)) is None:
-            return Autodiff(branch, budget)
-        return DenseKernel(network, budget, torch.empty(0, dtype=branch.dtype, device=device))
+    def autograd_kernel(self, branch: Branch, budget: MemoryBudget, device: torch.device, points: int = 0) -> Kernel:
+        """Return the same kernel without those corrections."""
+        return TopK(branch, budget, self.top_k, device, points) if self.top_k else Exact(branch, budget, device, points)

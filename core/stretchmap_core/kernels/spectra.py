@@ -4,26 +4,36 @@ import torch
 from torch import Tensor
 
 from stretchmap_core.kernels import batched
+from stretchmap_core.kernels.compiled import products
 
 # The float64 copy of this many entries stays in a processor's cache.
 _CACHED_ENTRIES = 1 << 16
+# The compiled loop is written out for each pair of rows.
+_MOST_COMPILED_ROWS = 16
 
 
-def singular_values(matrices: Tensor) -> Tensor:
+def singular_values(matrices: Tensor, compiles: bool = False) -> Tensor:
     """[points, m, d] -> [points, min(m, d)] in float64, descending. A matrix that is not finite gives NaN.
 
     float32 matrices go through a float64 Gram matrix, which is several times faster than an SVD. Squaring costs half
     the digits, so s_i is good to 1.5e-8 s_1: still under float32's own noise floor. float64 matrices get an SVD.
+    With `compiles`, the job is long enough to pay for a compiled loop.
     """
     wide = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
     if matrices.dtype == torch.float64:
         finite = wide.isfinite().all(2).all(1)
         values = batched.svdvals(wide.where(finite[:, None, None], 0).mT)
     else:
-        gram = _gram(wide)
+        gram = _compiled_gram(wide) if compiles and wide.shape[1] <= _MOST_COMPILED_ROWS else _gram(wide)
         finite = gram.diagonal(dim1=1, dim2=2).sum(1).isfinite()
         values = _eigenvalues(gram.where(finite[:, None, None], 0)).clamp_min(0).sqrt()
     return values.where(finite[:, None], torch.nan)
+
+
+def _compiled_gram(wide: Tensor) -> Tensor:
+    gram = torch.empty(len(wide), wide.shape[1], wide.shape[1], dtype=torch.float64)
+    products.gram(wide if wide.stride(2) == 1 else wide.contiguous(), gram, count=wide.shape[1])
+    return gram
 
 
 def _gram(wide: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from stretchmap_core.graph.branch import Branch
 from stretchmap_core.inputs.dataset import Dataset
 from stretchmap_core.inputs.rows import Array
 from stretchmap_core.maps.cut import POINT
@@ -68,6 +69,12 @@ class MapWithPoints:
             float(self.lengths.mean() / self.lengths.max())
             if self.lengths is not None and padding and padding.trims
             else 1.0
+        )
+
+    def points_on(self, branch: Branch) -> int:
+        """How many of the points may take this branch."""
+        return (
+            self.count if self.lengths is None or branch.length is None else int((self.lengths == branch.length).sum())
         )
 
     def refuse_different_lengths(self, what: str) -> None:

@@ -137,7 +137,8 @@ class PointPass:
     def _plan(self, branch: Branch) -> KernelPlan:
         """Choose the kernel for a branch of the model, or for its variant."""
         measured = in_metric(branch, self._loaded.request.metric)
-        return KernelPlan(self._method.kernel(measured, self._budget, self._loaded.map.device), [measured], branch)
+        kernel = self._method.kernel(measured, self._budget, self._loaded.map.device, self._loaded.points_on(branch))
+        return KernelPlan(kernel, [measured], branch)
 
     def _verifier(self, collector: Collector, span: range) -> Verifier:
         """Return a verifier of the points that were set aside for checking since the last call."""

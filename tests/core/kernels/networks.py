@@ -11,6 +11,8 @@ from stretchmap_core.graph.program import Program
 from stretchmap_core.kernels.devices import MemoryBudget
 
 CPU = torch.device("cpu")
+# So many points that every loop is worth compiling.
+LONG_JOB = 10**9
 BUDGET = MemoryBudget(most_bytes=1 << 28, best_bytes=1 << 25)
 
 

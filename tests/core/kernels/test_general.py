@@ -39,7 +39,7 @@ def test_batch_norm_is_folded_into_the_convolution():
 
 
 @pytest.mark.parametrize("x", [-30.0, -9.5, 7.0, 12.0, 30.0])
-@pytest.mark.parametrize("path", ["dense", "general", "top_k"])
+@pytest.mark.parametrize("path", ["exact", "general", "top_k"])
 def test_saturated_units_keep_their_slope(x, path):
     points, exact = torch.tensor([[x]]), torch.tensor(x, dtype=torch.float64)
     for function, slope in [(torch.tanh, exact.cosh() ** -2), (torch.sigmoid, (2 * (exact / 2).cosh()) ** -2)]:
@@ -64,13 +64,14 @@ def test_a_confident_softmax_keeps_its_slope(forward_mode):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("shape", [(1, 7), (2, 9), (9, 2), (6, 6), (30, 5)])
 @pytest.mark.parametrize("scale", [1e-25, 1.0, 1e30])
-def test_planted_spectra_are_found_to_the_noise_floor(dtype, shape, scale):
+@pytest.mark.parametrize("compiles", [False, True])
+def test_planted_spectra_are_found_to_the_noise_floor(dtype, shape, scale, compiles):
     torch.manual_seed(0)
     planted = scale * torch.logspace(0, -10, min(shape), dtype=torch.float64)
     left, right = (torch.linalg.qr(torch.randn(20, size, min(shape), dtype=torch.float64)).Q for size in shape)
     matrices = (left * planted @ right.mT).to(dtype)
     matrices[3, 0, 0], matrices[4, 0, 0] = torch.nan, torch.inf
-    values = singular_values(matrices)
+    values = singular_values(matrices, compiles)
     assert values[3:5].isnan().all()
     assert ((values[5:] - planted).abs() <= 2 * max(shape) * torch.finfo(dtype).eps * scale).all()
 

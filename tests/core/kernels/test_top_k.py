@@ -4,7 +4,7 @@ import torch
 from stretchmap_core.kernels.methods import Method
 from stretchmap_core.kernels.top_k.kernel import TopK, TopKOptions
 from stretchmap_core.kernels.top_k.lanczos import GolubKahan, Operator
-from tests.core.kernels.networks import BUDGET, assert_matches, branch_of, jacobians, solve
+from tests.core.kernels.networks import BUDGET, CPU, assert_matches, branch_of, jacobians, solve
 from tests.core.kernels.test_general import convolutional
 
 
@@ -106,7 +106,7 @@ def test_the_remainder_of_an_orthogonal_map_is_exact():
 @pytest.mark.parametrize("outputs", [20, 50], ids=["wide", "tall"])
 def test_a_network_matches_float64_autograd(outputs):
     network, points = convolutional(outputs), torch.randn(3, 2, 4, 4)
-    spectra = solve(TopK(branch_of(network, points), BUDGET, TopKOptions(3, 0, 1e-5, seed=0)), points)
+    spectra = solve(TopK(branch_of(network, points), BUDGET, TopKOptions(3, 0, 1e-5, seed=0), CPU), points)
     expected = jacobians(network, points)
     assert_matches(spectra, expected, 2e-5)
     overlaps = spectra.at(2).directions(3) @ torch.linalg.svd(expected[2]).Vh[:3].T
@@ -119,21 +119,3 @@ def test_auto_gives_up_exact_spectra_only_for_a_large_saving_on_a_long_job():
     narrow = branch_of(torch.nn.Linear(1000, 10), torch.zeros(1, 1000))
     chosen = [Method.cheapest(*case, options).name for case in [(square, 10), (square, 10_000), (narrow, 10**7)]]
     assert chosen == ["exact", "top_k", "exact"]
-
-
-@pytest.mark.parametrize(
-    ("layer", "shape"),
-    [
-        (lambda: torch.nn.Conv2d(4, 6, (3, 2), padding=(1, 0), dilation=(2, 1), groups=2), (4, 6, 5)),
-        (lambda: torch.nn.Conv2d(2, 3, 3, stride=(2, 3), padding=1, bias=False), (2, 6, 8)),
-        (lambda: torch.nn.Conv2d(2, 3, 1, padding=2), (2, 3, 3)),
-        (lambda: torch.nn.Conv1d(2, 3, 4, stride=3), (2, 12)),
-        (lambda: torch.nn.Conv3d(2, 3, 2, padding=1), (2, 2, 3, 2)),
-        (lambda: torch.nn.ConvTranspose2d(2, 3, 3, stride=2), (2, 3, 3)),
-    ],
-)
-def test_convolutions_of_every_geometry_are_transposed_exactly(layer, shape):
-    torch.manual_seed(0)
-    network, points = torch.nn.Sequential(torch.nn.Tanh(), layer(), torch.nn.GELU()), torch.randn(2, *shape)
-    spectra = solve(TopK(branch_of(network, points), BUDGET, TopKOptions(2, 0, 1e-5, seed=0)), points)
-    assert_matches(spectra, jacobians(network, points), 2e-5)

@@ -10,8 +10,7 @@ from torch import nn
 
 from stretchmap_core.graph import saturation
 from stretchmap_core.graph.rewrites import REWRITES
-from stretchmap_core.kernels import autodiff as jacobians
-from stretchmap_core.kernels.dense import activations, kernel
+from stretchmap_core.kernels.linear import elementwise, kernel
 from stretchmap_core.kernels.top_k import kernel as top_k
 from stretchmap_core.measure.discrepancies import combine, skipped
 from stretchmap_core.measure.oracle import Oracle
@@ -33,10 +32,8 @@ def test_the_forward_check_catches_a_wrong_operator(save, runtime, tmp_path, mon
     assert f"differs from that of {runtime}" in error.detail
 
 
-def test_the_derivative_check_catches_a_wrong_slope_in_the_tuned_path(tmp_path, monkeypatch):
-    monkeypatch.setitem(
-        activations.FUSED, aten.tanh.default, lambda x: (x.tanh(), [activations.Diagonal(1 / x.cosh())])
-    )
+def test_the_derivative_check_catches_a_wrong_slope_in_a_rule(tmp_path, monkeypatch):
+    monkeypatch.setattr(elementwise, "diagonal", lambda slope, right=elementwise.diagonal: right(slope.sqrt()))
     error = refusal(traced(mlp(4, 8, 3), normal(1, 4), tmp_path), normal(20, 4))
     assert error.code == "check_failed"
     assert "batched Jacobian differs" in error.detail
@@ -44,13 +41,13 @@ def test_the_derivative_check_catches_a_wrong_slope_in_the_tuned_path(tmp_path, 
 
 @pytest.mark.parametrize("factor", [0, 1.01])
 def test_the_derivative_check_catches_a_fault_that_starts_after_the_first_chunk(factor, tmp_path, monkeypatch):
-    calls, exact_spectra = [], jacobians.exact_spectra
+    calls, exact_spectra = [], kernel.exact_spectra
 
-    def faulty(outputs, matrices, rank, **options):
+    def faulty(outputs, matrices, *options):
         calls.append(len(outputs))
-        return exact_spectra(outputs, matrices * (factor if len(calls) > 1 else 1), rank, **options)
+        return exact_spectra(outputs, matrices * (factor if len(calls) > 1 else 1), *options)
 
-    monkeypatch.setattr(jacobians, "exact_spectra", faulty)
+    monkeypatch.setattr(kernel, "exact_spectra", faulty)
     path = traced(nn.Sequential(mlp(40, 80, 30), nn.Softmax(-1)), normal(1, 40), tmp_path)
     error = refusal(path, normal(60, 40), limits={"memory_bytes": 1 << 21})
     assert len(calls) > 1
@@ -58,12 +55,12 @@ def test_the_derivative_check_catches_a_fault_that_starts_after_the_first_chunk(
 
 
 def test_the_checks_catch_rows_that_changed_places(tmp_path, monkeypatch):
-    call = kernel.DenseKernel.__call__
+    call = kernel.Exact.__call__
 
     def shifted(self, arguments, indices):
         return replace(call(self, [arguments[0].roll(1, 0)], indices), outputs=call(self, arguments, indices).outputs)
 
-    monkeypatch.setattr(kernel.DenseKernel, "__call__", shifted)
+    monkeypatch.setattr(kernel.Exact, "__call__", shifted)
     assert refusal(traced(mlp(4, 8, 3), normal(1, 4), tmp_path), normal(20, 4)).code == "check_failed"
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from stretchmap_core.kernels.autodiff import Autodiff
+from stretchmap_core.kernels.linear.kernel import Exact
 from stretchmap_core.kernels.methods import Method
 from stretchmap_core.kernels.top_k.kernel import TopKOptions
 from stretchmap_core.measure import shards
@@ -90,7 +90,7 @@ def test_a_change_of_bulk_or_depth_computes_no_jacobian(path, monkeypatch):
 
 def test_tiles_shrink_until_they_fit_the_memory(network, tmp_path, monkeypatch):
     path = traced(nn.Sequential(network, nn.Softmax(-1)), POINTS[:1], tmp_path)
-    expected, call, sizes = audit(path, POINTS), Autodiff.__call__, []
+    expected, call, sizes = audit(path, POINTS), Exact.__call__, []
 
     def cramped(self, arguments, indices):
         sizes.append(len(indices))
@@ -98,7 +98,7 @@ def test_tiles_shrink_until_they_fit_the_memory(network, tmp_path, monkeypatch):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return call(self, arguments, indices)
 
-    monkeypatch.setattr(Autodiff, "__call__", cramped)
+    monkeypatch.setattr(Exact, "__call__", cramped)
     np.testing.assert_allclose(audit(path, POINTS).singular_values, expected.singular_values, atol=1e-7)
     assert sizes[0] > 12
 

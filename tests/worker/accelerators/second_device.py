@@ -49,7 +49,9 @@ def install(library):
 
     def change_singular_values(change):
         found = kernel.singular_values
-        kernel.singular_values = lambda matrices: found(matrices) if matrices.is_cpu else change(found(matrices))
+        kernel.singular_values = lambda matrices, *rest: (
+            found(matrices, *rest) if matrices.is_cpu else change(found(matrices))
+        )
 
     def start_gpu():
         CARDS[os.environ.get("CUDA_VISIBLE_DEVICES") or "good"](change_singular_values)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from stretchmap.settings import Settings
-from stretchmap_core.kernels.autodiff import Autodiff
+from stretchmap_core.kernels.linear.kernel import Exact
 from stretchmap_core.measure.oracle import Oracle
 from stretchmap_worker.sandbox.protocol import Survey
 from stretchmap_worker.sandbox.sandbox import clean_environment
@@ -38,7 +38,7 @@ def path(tmp_path_factory):
     ],
 )
 def test_a_cuda_librarys_lack_of_memory_halves_the_tile(path, monkeypatch, words):
-    solve = Autodiff.__call__
+    solve = Exact.__call__
 
     def cramped(self, arguments, indices):
         if len(indices) > 20:
@@ -46,12 +46,12 @@ def test_a_cuda_librarys_lack_of_memory_halves_the_tile(path, monkeypatch, words
         return solve(self, arguments, indices)
 
     expected = audit(path, POINTS, device="cpu").singular_values
-    monkeypatch.setattr(Autodiff, "__call__", cramped)
+    monkeypatch.setattr(Exact, "__call__", cramped)
     monkeypatch.setattr("stretchmap_core.measure.point_pass._SMALLEST_BUDGET", 1)
     np.testing.assert_allclose(audit(path, POINTS, device="cpu").singular_values, expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("part", [(Autodiff, "watched"), (Oracle, "pull_back")])
+@pytest.mark.parametrize("part", [(Exact, "each_output"), (Oracle, "pull_back")])
 @pytest.mark.parametrize(
     ("error", "code"),
     [

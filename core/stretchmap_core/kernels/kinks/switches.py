@@ -1,7 +1,7 @@
 """Runs a program, and notes on the way whether any of its operators lies exactly on a switch."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -36,6 +36,7 @@ _AT_ZERO = {aten.relu, aten.leaky_relu, aten.elu}
 _CARRIERS = {aten.cat, aten.constant_pad_nd, aten.clone, aten._to_copy, aten.neg, aten.maximum} | _POOLS
 _ARITHMETIC = {aten.add, aten.sub, aten.mul, aten.div}
 _FAR = 1e30
+_OnDevice = Callable[[torch.device], tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,15 @@ class _Switch:
 
 
 class Switches:
-    """The switches of a program that depend on its first `varying` inputs.
+    """The switches of a program that depend on its first input.
 
     A *plain* switch is a max-pool, or the only switch in a weight layer's activation. Autograd's value there is one
     of the sides. Such switches are also the ones that rounding hits by chance, since they are so many.
     """
 
-    def __init__(self, program: Program, varying: int = 1, with_plain: bool = True) -> None:
+    def __init__(self, program: Program, with_plain: bool = True) -> None:
         self._program = program
-        moving = descendants(program.inputs[:varying])
+        moving = descendants(program.inputs[:1])
         rules = {
             node: rule
             for node in program.steps
@@ -63,30 +64,40 @@ class Switches:
         self._switches = {
             node: _Switch(rule, node in plain) for node, rule in rules.items() if with_plain or node not in plain
         }
-        self._resting = cache(partial(_resting_values, program, rules))
+        self._resting = _resting_values(program, rules)
         self.all_plain = len(plain) == len(rules)
 
-    def masks(
-        self, *inputs: Tensor, instead: Instead | None = None, rows: bool = False
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """The program's outputs, and for each switch a mask that is true somewhere if an entry lies on it.
+    def rests(self, node: Node) -> bool:
+        """Whether some of the node's ties do not count, since an earlier clamp holds those entries constant."""
+        return node in self._resting
 
-        With `rows`, the inputs are [points, n], and each mask has a row for each point or, if all false, may be absent.
+    def mask(self, node: Node, args: Any, kwargs: Any, result: Any, batched: bool = False) -> Tensor | None:
+        """For one run of an operator, a mask that is true somewhere if an entry lies on its switch.
+
+        It is None for an operator without one. With `batched`, an elementwise operator was run on a whole batch. The
+        mask then has the batch's shape, or may be None if it is false everywhere.
         """
+        if (switch := self._switches.get(node)) is None:
+            return None
+        args, kwargs, result = map_aggregate((args, kwargs, result), _detached)
+        if packet_of(node) in _AT_ZERO and not self.rests(node):
+            # Several times quicker than torch's comparison, and these are most of a network's switches.
+            if batched and args[0].is_cpu and not (args[0].numpy() == 0).any():
+                return None
+            if switch.is_plain and not batched:
+                lies_on_it: Tensor = args[0].abs().amin() == 0
+                return lies_on_it
+        mask = switch.rule(result, *args, **kwargs)
+        for value in self._resting[node](mask.device) if self.rests(node) else ():
+            mask = mask & (_first(result if packet_of(node) in _POOLS else args[0]) != value)
+        return mask
+
+    def masks(self, *inputs: Tensor, instead: Instead | None = None) -> tuple[list[Tensor], list[Tensor]]:
+        """The program's outputs at one point, and the mask of each switch."""
         masks = []
 
         def watch(node: Node, args: Any, kwargs: Any, result: Any) -> None:
-            if switch := self._switches.get(node):
-                args, kwargs, result = map_aggregate((args, kwargs, result), _detached)
-                resting = self._resting(inputs[0].device).get(node, ())
-                if packet_of(node) in _AT_ZERO and not resting and (switch.is_plain or rows):
-                    # Several times quicker than comparing each entry, and these are most of a network's switches.
-                    if not (rows and args[0].is_cpu) or (args[0].numpy() == 0).any():
-                        masks.append(args[0].abs().amin([1] if rows else [], keepdim=True) == 0)
-                    return
-                mask = switch.rule(result, *args, **kwargs)
-                for value in resting:
-                    mask = mask & (_first(result if packet_of(node) in _POOLS else args[0]) != value)
+            if (mask := self.mask(node, args, kwargs, result)) is not None:
                 masks.append(mask)
 
         return self._program(*inputs, instead=instead, watch=watch), masks
@@ -138,14 +149,12 @@ def _plain(program: Program, rules: Mapping[Node, Rule]) -> set[Node]:
     }
 
 
-def _resting_values(
-    program: Program, rules: Mapping[Node, Rule], device: torch.device
-) -> dict[Node, tuple[Tensor, ...]]:
+def _resting_values(program: Program, rules: Mapping[Node, Rule]) -> dict[Node, _OnDevice]:
     """Nearly every image has windows of dead ReLUs for a max-pool. Those ties must not cost a second look.
 
     An entry at such a value is constant near the point, unless the ReLU itself is on its switch, and that is noted.
     """
-    found: dict[Node, tuple[Tensor, ...]] = {}
+    found: dict[Node, _OnDevice] = {}
     flat: dict[Node, set[Node]] = {}
     for node in program.steps:
         packet, computed = packet_of(node), computed_inputs(node)
@@ -153,7 +162,7 @@ def _resting_values(
         if is_fed and node in rules and (packet in _POOLS or (is_pointwise(node) and node.args[0] in flat)):
             clamps = sorted(set().union(*(flat[each] for each in computed)))
             end = node if packet in _POOLS else computed[0]
-            found[node] = _at_the_ends(clamps, end, device)
+            found[node] = cache(partial(_at_the_ends, clamps, end))
         if node in rules and len(computed) == 1 and (packet is aten.relu or packet in _CLAMPS):
             flat[node] = {node}
         elif is_fed and (packet in _CARRIERS or is_view(node) or (packet in _ARITHMETIC and len(computed) == 1)):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -10,13 +9,10 @@ from torch import Tensor
 
 from stretchmap_core.graph.branch import Branch
 from stretchmap_core.graph.cost import Cost
-from stretchmap_core.graph.rewriting import streamlined
-from stretchmap_core.graph.saturation import FIRST_ORDER
 from stretchmap_core.kernels.devices import MemoryBudget
 from stretchmap_core.kernels.kernel import Linearisation, Spectra
-from stretchmap_core.kernels.kinks.finite import finite_slopes
-from stretchmap_core.kernels.kinks.switches import Switches
-from stretchmap_core.kernels.top_k.convolutions import Convolutions
+from stretchmap_core.kernels.linear.passes import Walk, pull, push
+from stretchmap_core.kernels.linear.plan import Plan
 from stretchmap_core.kernels.top_k.lanczos import GolubKahan, Operator
 
 
@@ -46,33 +42,20 @@ class TopKOptions:
 
 
 class _Linearised:
-    """The map at a batch of points. The forward pass runs once, and every product reuses what it saved."""
+    """The map at a batch of points. The forward pass runs once, and every product reuses its slopes."""
 
-    def __init__(self, function: Callable[..., tuple[list[Tensor], Tensor]], arguments: list[Tensor]) -> None:
-        with torch.enable_grad():
-            self._x = arguments[0].detach().requires_grad_()
-            (y,), self.touched = torch.vmap(function)(self._x, *arguments[1:])
-            self._y = y.reshape(len(y), -1)
-        # The first u, and Jᵀu with its graph. u -> Jᵀu is linear, so its own backward pass is v -> J v.
-        self._first: tuple[Tensor, Tensor] | None = None
-        self.outputs = self._y.detach()
+    def __init__(self, plan: Plan, arguments: list[Tensor]) -> None:
+        walk = Walk(plan, arguments)
+        self._plan, self._taken = plan, list(walk)
+        (self.outputs,), self.touched = walk.outputs, walk.touched
 
     def pull_back(self, cotangents: Tensor) -> Tensor:
-        is_first = self._first is None
-        cotangents = cotangents.clone().requires_grad_(is_first)
-        (pulled,) = torch.autograd.grad(self._y, self._x, cotangents, retain_graph=True, create_graph=is_first)
-        self._first = self._first or (cotangents, pulled)
-        return pulled.detach().reshape(len(pulled), -1)
+        plan = self._plan
+        return pull(plan, self._taken, plan.outputs[0], cotangents[None], plan.inputs[0])[0]
 
     def push(self, tangents: Tensor) -> Tensor:
-        if self._first is None:
-            self.pull_back(torch.zeros_like(self.outputs))
-        assert self._first is not None
-        cotangents, pulled = self._first
-        if not pulled.requires_grad:  # Only step functions lie on the way.
-            return torch.zeros_like(self.outputs)
-        tangents = tangents.reshape(self._x.shape)
-        return torch.autograd.grad(pulled, cotangents, tangents, retain_graph=True, materialize_grads=True)[0]
+        plan = self._plan
+        return push(plan, self._taken, plan.inputs[0], tangents[None], plan.outputs)[0][0]
 
 
 @dataclass(frozen=True)
@@ -98,18 +81,23 @@ class TopK:
 
     thread_safe = True
 
-    def __init__(self, branch: Branch, budget: MemoryBudget, options: TopKOptions, finite: bool = False) -> None:
-        """With `finite`, an infinite slope that the output does not depend on counts as zero. That is slower."""
-        self._branch, self._options, folded = branch, options, streamlined(branch.function)
-        slopes = finite_slopes(folded) if finite else FIRST_ORDER
-        self._function = partial(
-            Switches(folded).run, instead=slopes | {torch.ops.aten.convolution.default: Convolutions(folded)}
-        )
+    def __init__(
+        self,
+        branch: Branch,
+        budget: MemoryBudget,
+        options: TopKOptions,
+        device: torch.device,
+        points: int = 0,
+        finite: bool = False,
+    ) -> None:
+        """`points` and `finite` are as for a `Plan`."""
+        self._branch, self._options = branch, options
+        self._plan = Plan(branch.function, device, points, options.usual_passes, finite)
         self.tile = budget.tile(options.bytes_per_point(branch, Cost.of(branch)))
 
     def __call__(self, arguments: list[Tensor], indices: Tensor) -> Spectra:
         branch, options = self._branch, self._options
-        linear = _Linearised(self._function, arguments)
+        linear = _Linearised(self._plan, arguments)
         is_wide = branch.output_dim <= branch.input_dim
         times, transposed = (linear.push, linear.pull_back) if is_wide else (linear.pull_back, linear.push)
         shape = branch.rank, max(branch.input_dim, branch.output_dim)

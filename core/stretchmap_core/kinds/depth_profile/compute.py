@@ -71,7 +71,7 @@ class _LayerPass(PointPass):
         chosen, device = [maps[position] for position in self._positions], self._loaded.map.device
         if len(chosen) > 1:
             joint = up_to(branch, *(ends[position] for position in self._positions))
-            return KernelPlan(OnePass(joint, chosen, self._budget, device), chosen)
+            return KernelPlan(OnePass(joint, chosen, self._budget, device, self._loaded.points_on(branch)), chosen)
         if self._is_variant:
             return KernelPlan(self._method.kernel(chosen[0], self._budget, device), chosen)
         return super()._plan(branch)

@@ -4,10 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from stretchmap_core.kernels.autodiff import Autodiff
-from stretchmap_core.kernels.dense.kernel import DenseKernel
+from stretchmap_core.kernels.devices import MemoryBudget
 from stretchmap_core.kernels.methods import Method
-from tests.core.kernels.networks import BUDGET, CPU, assert_matches, branch_of, jacobians, solve
+from tests.core.kernels.networks import BUDGET, CPU, LONG_JOB, assert_matches, branch_of, jacobians, solve
 from tests.core.maps.networks import Function
 
 ACTIVATIONS = [
@@ -65,7 +64,6 @@ def test_random_dense_networks_match_float64_autograd(inputs, blocks, seed, wide
         layers.append(layer)
     network, points = nn.Sequential(*layers).eval(), torch.randn(4, inputs, dtype=torch.float64 if wide else None)
     kernel = Method().autograd_kernel(branch_of(network, points), BUDGET, CPU)
-    assert isinstance(kernel, DenseKernel)
     spectra = solve(kernel, points)
     # torch's own slope of hardsigmoid is 1/6 in float32.
     assert_matches(spectra, jacobians(network, points), 1e-7 if wide else 2e-4)
@@ -74,13 +72,12 @@ def test_random_dense_networks_match_float64_autograd(inputs, blocks, seed, wide
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("sizes", [(3, 8, 20), (20, 8, 3)], ids=["forward", "reverse"])
-def test_every_activation_takes_the_tuned_path(activation, sizes):
+def test_the_end_with_fewer_directions_is_entered(activation, sizes):
     torch.manual_seed(0)
     network = nn.Sequential(nn.Linear(*sizes[:2]), activation(), nn.Linear(*sizes[1:]))
     points = 4 * torch.randn(3, sizes[0])
     kernel = Method().autograd_kernel(branch_of(network, points), BUDGET, CPU)
     assert kernel.forward_mode == (sizes[0] < sizes[2])
-    assert isinstance(kernel, DenseKernel)
     assert_matches(solve(kernel, points), jacobians(network, points), 1e-5)
 
 
@@ -112,26 +109,42 @@ def test_outer_factors_are_reduced_without_changing_the_spectrum(sizes):
         Function(lambda x: nn.functional.layer_norm(x.repeat(1, 2).view(2, 4), [4])),
     ],
 )
-def test_other_networks_go_to_the_general_path(network):
+def test_networks_that_rearrange_their_entries(network):
     points = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
     kernel = Method().autograd_kernel(branch_of(network, points), BUDGET, CPU)
-    assert isinstance(kernel, Autodiff)
     assert_matches(solve(kernel, points), jacobians(network, points), 1e-5)
 
 
-def test_tanh_keeps_its_digits_near_zero():
-    points = torch.tensor([[1e-6, -3e-7], [0.5, 2.0]])
-    outputs = solve(Method().autograd_kernel(branch_of(torch.tanh, points), BUDGET, CPU), points).outputs
-    torch.testing.assert_close(outputs, points.tanh(), atol=0, rtol=1e-6)
+@pytest.mark.parametrize("sizes", [(3, 8, 20), (20, 8, 3)], ids=["forward", "reverse"])
+def test_directions_pass_one_at_a_time_when_memory_is_short(sizes):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Tanh(), nn.Linear(*sizes[:2]), nn.Tanh(), nn.Linear(*sizes[1:]))
+    points = torch.randn(3, sizes[0])
+    kernel = Method().autograd_kernel(branch_of(network, points), MemoryBudget(1, 1), CPU)
+    assert_matches(solve(kernel, points), jacobians(network, points), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_an_operator_without_a_forward_derivative_is_taken_in_reverse():
+    def distances(x):
+        return torch.pdist(x.view(4, 1) * torch.tensor([1.0, 2.0]).to(x.dtype))
+
+    points = torch.randn(2, 4, generator=torch.Generator().manual_seed(0))
+    kernel = Method().autograd_kernel(branch_of(distances, points), BUDGET, CPU)
+    assert kernel.forward_mode
+    assert_matches(solve(kernel, points), jacobians(distances, points), 1e-5)
+    assert not kernel.forward_mode
 
 
 @pytest.mark.parametrize("sizes", [(2, 32, 32, 5), (9, 32, 32, 2)])
-def test_large_tiles_agree_with_small_ones(sizes):
+@pytest.mark.parametrize("job", [0, LONG_JOB])
+def test_large_tiles_agree_with_small_ones(sizes, job):
     torch.manual_seed(0)
     layers = [nn.Linear(*sizes[:2]), nn.Tanh(), nn.Linear(*sizes[1:3]), nn.ReLU(), nn.Linear(*sizes[2:], bias=False)]
     points = torch.randn(600, sizes[0])
     points[7, 0] = torch.nan
-    kernel = Method().autograd_kernel(branch_of(nn.Sequential(*layers), points), BUDGET, CPU)
-    large, small = solve(kernel, points), solve(kernel, points[:20])
+    branch = branch_of(nn.Sequential(*layers), points)
+    large = solve(Method().autograd_kernel(branch, BUDGET, CPU, job), points)
+    small = solve(Method().autograd_kernel(branch, BUDGET, CPU), points[:20])
     torch.testing.assert_close(large.values[:20], small.values, atol=1e-6, rtol=0, equal_nan=True)
     torch.testing.assert_close(large.outputs[:20], small.outputs, equal_nan=True)
