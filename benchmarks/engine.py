@@ -8,14 +8,16 @@ The ResNet-18 rows download timm/resnet18.a1_in1k.
 import argparse
 import time
 from functools import partial
+from unittest import mock
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import peers
 from benchmarks.workloads import WORKLOADS, photographs
-from stretchmap_core.kernels.linear.products import Multiplier
 from stretchmap_core.kernels.devices import MemoryBudget
+from stretchmap_core.kernels.linear import convolutions
+from stretchmap_core.kernels.linear.products import Multiplier
 from stretchmap_core.kernels.methods import Method
 from stretchmap_core.kernels.top_k.kernel import TopKOptions
 from stretchmap_core.measure.tiles import Tiles
@@ -40,7 +42,9 @@ def ours(network, points, method):
 def product_flops(network, points, method):
     """Of the matrix products and convolutions that we run, counted on the first few points."""
     kernel, few = method.kernel(branch_of(network, points), MemoryBudget.on(CPU, ROOM_BYTES), CPU), 2
-    with FlopCounterMode(display=False) as counter:
+    # The counter does not know oneDNN's own operators, and the zeros of a transpose in blocks are no needed work.
+    plain = mock.patch("torch.backends.mkldnn.is_available", lambda: False)
+    with FlopCounterMode(display=False) as counter, plain, mock.patch.object(convolutions, "_CHANNELS_AT_ONCE", 0):
         for index in range(few):
             kernel([points[index : index + 1, None]], torch.tensor([index]))
     return counter.get_total_flops() / few * len(points)

@@ -1,9 +1,10 @@
 """Whole jobs over HTTP, with upload, checks, plots and storage, against a script that only computes spectra.
 
-    python -m benchmarks.jobs [WORKLOAD ...] [scaling] [memory]
+    python -m benchmarks.jobs [WORKLOAD ...] [scaling] [resnet] [table]
 
 Each workload is sized so that the script takes at least 10 s, not counting its imports. `scaling` runs two of them at
-one and ten times the points. `memory` downloads timm/resnet18.a1_in1k.
+one and ten times the points. `resnet` downloads timm/resnet18.a1_in1k and microsoft/resnet-50. `table` analyses one
+large CSV file twice.
 """
 
 import argparse
@@ -14,12 +15,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
 from benchmarks import peers
 from benchmarks.workloads import WORKLOADS, grid, photographs
 from stretchmap import Client
+from tests.core.maps.networks import Function
 from tests.harness import start_service
 
 SCRIPT_SECONDS = 12
@@ -83,16 +86,37 @@ def scaling(service):
         )
 
 
-def memory(service):
+def resnets(service):
     from tests.core.maps.test_pretrained import resnet
 
     images = photographs(4)
     analysis, seconds, peak = job(service, resnet().eval(), images[:1], data=images.numpy())
     print(f"ResNet-18, 4 images, defaults (method {analysis.result.map.method}): {seconds:.1f} s, {peak / 1e6:.0f} MB")
+    from transformers import ResNetForImageClassification
+
+    network = Function(
+        lambda x, own: own(x).logits, ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    )
+    before = cpu_seconds(service)
+    _, seconds, peak = job(service, network.eval(), images[:1], data=images[:1].numpy())
+    print(f"ResNet-50, 1 image: {seconds:.1f} s, {cpu_seconds(service) - before:.1f} CPU s, {peak / 1e6:.0f} MB")
+
+
+def cpu_seconds(service):
+    """Of the service and of all the jobs that it has finished."""
+    return sum(sum(each.cpu_times()[:4]) for each in (psutil.Process(service.process.pid), *service.fork_servers()))
+
+
+def table(service):
+    network, example = WORKLOADS["classifier"].build()
+    with tempfile.TemporaryDirectory() as folder:
+        np.savetxt(path := Path(folder, "table.csv"), np.random.default_rng(0).random((40_000, 784)), "%.4f", ",")
+        first, second = (job(service, network, example[:1], data=path, seed=seed)[1] for seed in range(2))
+    print(f"A CSV file of 40,000 x 784: {first:.1f} s for the first analysis, and {second:.1f} s for another")
 
 
 def main():
-    others = {"scaling": scaling, "memory": memory}
+    others = {"scaling": scaling, "resnet": resnets, "table": table}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join([*WORKLOADS, *others]))
     with start_service() as service:

@@ -4,7 +4,7 @@
 
 A new audit is timed from the upload of the model and points to the finished result, plots included. Its peer is the
 script that one would write instead, as a process of its own. The command is timed as a whole process, on another
-new model, with a policy. A cached answer's peer is the emptiest route there is.
+new model, with a policy, against that service and then cold, with one of its own. A cached answer's peer is the emptiest route there is.
 """
 
 import argparse
@@ -71,10 +71,10 @@ def write_case(folder: Path, seed: int) -> tuple[Path, Path, Path]:
     return paths
 
 
-def audit_command(client: Client, model: Path, points: Path) -> dict[str, Any]:
+def audit_command(server: list[str], model: Path, points: Path) -> dict[str, Any]:
     policy = model.with_name("policy.toml")
     policy.write_text('[[rules]]\nmetric = "samples.non_finite"\nmax = 0\n')
-    command = [sys.executable, "-m", "stretchmap", "audit", model, points, "--server", client.url, "--policy", policy]
+    command = [sys.executable, "-m", "stretchmap", "audit", model, points, *server, "--policy", policy]
     process = subprocess.run([*command, "--json"], capture_output=True, text=True, env=environment(), check=False)
     if process.returncode:
         sys.exit(f"The command failed:\n{process.stderr}")
@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--audits", type=int, default=7, help="new audits to time (default: 7)")
     parser.add_argument("--requests", type=int, default=200, help="cached answers to time (default: 200)")
     arguments = parser.parse_args()
-    audits, commands, scripts, cached, health = [], [], [], [], []
+    audits, commands, cold, scripts, cached, health = [], [], [], [], [], []
 
     with tempfile.TemporaryDirectory() as name, start_service() as service, Client(service.url) as client:
         client.audit(example.MODEL, example.DATA)
@@ -112,8 +112,9 @@ def main() -> None:
             if not math.isclose(analysis.result.ftle.exponent.mean, float(peer), rel_tol=1e-4):
                 sys.exit(f"The mean exponent is {analysis.result.ftle.exponent.mean}, but {float(peer)} for the peer.")
             model, _, points = write_case(Path(name), arguments.audits + seed)
-            if timed(commands, partial(audit_command, client, model, points))["cached"]:
+            if timed(commands, partial(audit_command, ["--server", client.url], model, points))["cached"]:
                 sys.exit("The command's audit was cached, so its time means nothing.")
+            timed(cold, partial(audit_command, [], model, points))
 
         request = analysis.document["request"]
         with httpx.Client(base_url=client.url, trust_env=False) as http:
@@ -127,6 +128,7 @@ def main() -> None:
     print(f"{'ms':<42}{'median':>9}{'min':>9}{'max':>9}")
     report(f"new audit, 64-48-32-10 tanh, {POINTS:,} points", audits, target=2)
     report("the same by `stretchmap audit --server`", commands, target=3)
+    report("the same with no service running", cold, target=round(1.5 * statistics.median(scripts), 1))
     report("  torch.func script, as its own process", scripts)
     report("cached answer", cached, target=0.02)
     report("  GET /healthz", health)

@@ -55,26 +55,26 @@ class Workload:
 
 WORKLOADS = {
     "narrow-field": Workload(
-        "512² field, 2 -> 64 x 8 tanh", lambda: dense([2, *[64] * 8], nn.Tanh, nn.Tanh), lambda: grid(512), 3.5
+        "512² field, 2 -> 64 x 8 tanh", lambda: dense([2, *[64] * 8], nn.Tanh, nn.Tanh), lambda: grid(512), 4.5
     ),
     "wide-field": Workload(
-        "256² field, 2 -> 256 x 8 tanh", lambda: dense([2, *[256] * 8], nn.Tanh, nn.Tanh), lambda: grid(256), 1.9
+        "256² field, 2 -> 256 x 8 tanh", lambda: dense([2, *[256] * 8], nn.Tanh, nn.Tanh), lambda: grid(256), 2.1
     ),
     "classifier": Workload(
         "784-256-256-10 ReLU, 60,000 points",
         lambda: dense([784, 256, 256, 10], nn.ReLU),
         lambda: torch.randn(60_000, 784),
-        3.5,
+        5,
     ),
     "decoder": Workload(
         "16-256-512-784 decoder, 4,000 points",
         lambda: dense([16, 256, 512, 784], nn.ReLU, nn.Sigmoid),
         lambda: torch.randn(4000, 16),
-        1.5,
+        2.2,
     ),
-    "conv": Workload("conv net on 28 x 28, 1,500 points", convolutional, lambda: torch.randn(1500, 1, 28, 28), 1.2),
+    "conv": Workload("conv net on 28 x 28, 1,500 points", convolutional, lambda: torch.randn(1500, 1, 28, 28), 3.5),
     "transformer": Workload(
-        "transformer, 16 tokens, 1,000 points", Transformer, lambda: torch.randn(1000, 16, 32), 1.2
+        "transformer, 16 tokens, 1,000 points", Transformer, lambda: torch.randn(1000, 16, 32), 2.5
     ),
 }
 

@@ -24,7 +24,7 @@ _GPU_FAILED = re.compile(
     r"|cuFFT error|\bnvrtc:|NVIDIA driver|No CUDA GPUs|from cudaGetDeviceCount|HIP error"
 )
 _TORCH_CANNOT = re.compile(
-    "not (yet )?(implemented|supported)|does not support|do not (yet )?support|is not differentiable|^vmap: "
+    "not (yet )?(implemented|supported)|does not support|do not (yet )?support|is not differentiable|^vmap: |^NYI: "
     "|[Bb]atching rule",
 )
 _BAD_INDEX = re.compile("out of (range|bounds)")

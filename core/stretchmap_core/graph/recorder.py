@@ -75,6 +75,12 @@ class Recorder(TorchDispatchMode):
         for value in inputs:
             self._add(Step(value), value)
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise torch imports its compiler, which takes over a second, only to switch it off. Nothing is compiled
+        # in a job, and `analyze` switches it off itself.
+        return False
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:

@@ -57,10 +57,15 @@ _JSON = rb'(\xef\xbb\xbf)?\s*+((```|//|/\*).*+\s*+)*+(\{\s*["\'}]|\[\s*([-\[\]{"
 _COMPANION = re.compile(r"(.*/)?(\..*|(readme|licen[cs]e|citation)[^/]*|.*\.md)", re.IGNORECASE)
 
 
-def open_dataset(place: Path, scratch: Path, unpacked_limit: int) -> Dataset:
-    """Open a file or a folder. Up to `unpacked_limit` bytes go into `scratch`, which must outlive the dataset."""
+def open_dataset(
+    place: Path, scratch: Path, unpacked_limit: int, kept: Path | None = None, may_keep: bool = False
+) -> Dataset:
+    """Open a file or a folder. Up to `unpacked_limit` bytes go into `scratch`, which must outlive the dataset.
+
+    `kept` and `may_keep` are as for a `Scratch`.
+    """
     files = {path.relative_to(place).as_posix(): path for path in [place, *place.rglob("*")] if path.is_file()}
-    space = Scratch(scratch, unpacked_limit)
+    space = Scratch(scratch, unpacked_limit, kept, may_keep)
     if len(files) == 1:
         return _open_file(next(iter(files.values())), space)
     return _open_files({name: path for name, path in files.items() if not is_litter(PurePosixPath(name))}, space)

@@ -16,8 +16,10 @@ from stretchmap_core.spec.errors import StretchmapError
 class Scratch:
     """A folder, and the number of bytes that one dataset may expand to in it."""
 
-    def __init__(self, folder: Path, limit: int) -> None:
+    def __init__(self, folder: Path, limit: int, kept: Path | None = None, may_keep: bool = False) -> None:
+        """`kept` is a folder with tables that were parsed before. With `may_keep`, new ones are added to it."""
         self._folder, self._limit, self._used = folder, limit, 0
+        self.kept, self.may_keep = kept, may_keep
 
     def new_folder(self) -> Path:
         self._folder.mkdir(parents=True, exist_ok=True)

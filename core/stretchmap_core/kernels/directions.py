@@ -27,7 +27,7 @@ class Directed:
             along, lacking = values.new_empty(len(values), len(self._axes)), torch.arange(len(values))
         else:
             axes = self._axes if found.right is None else self._axes @ found.right.T
-            along = top_directions(found.cores).cpu() @ axes.T
+            along = top_directions(found.cores, found.gram).cpu() @ axes.T
             # The cores are autograd's.
             lacking = found.extras.get("repaired", torch.empty(0)).nonzero().flatten()
         for row in lacking.tolist():
@@ -38,10 +38,13 @@ class Directed:
         return replace(found, extras={**found.extras, "direction": along.float()})
 
 
-def top_directions(matrices: Tensor) -> Tensor:
-    """[points, m, d] -> [points, d] in float64; NaN for a matrix that is zero or not finite."""
-    if matrices.shape[2] == 2 and (found := _in_a_plane(*matrices.unbind(2))) is not None:
-        return found
+def top_directions(matrices: Tensor, gram: Tensor | None = None) -> Tensor:
+    """[points, m, d] -> [points, d] in float64; NaN for a matrix that is zero or not finite. `gram` is as in Spectra."""
+    if gram is not None and matrices.shape[2] == 2 <= matrices.shape[1]:
+        a, b, _, c = gram.flatten(1).unbind(1)
+        # tan 2θ = 2 G_01 / (G_00 - G_11). The quotient is 1, or NaN where it should be.
+        angle = torch.atan2(2 * b, a - c) / 2 * ((a + c) / (a + c))
+        return torch.stack([angle.cos(), angle.sin()], 1)
     scaled = matrices.double() / matrices.abs().amax((1, 2), keepdim=True)
     usable = scaled.sum((1, 2)).isfinite()
     scaled = scaled.where(usable[:, None, None], 0)
@@ -51,13 +54,3 @@ def top_directions(matrices: Tensor) -> Tensor:
         top = batched.top_eigenvectors(scaled.mT @ scaled)
     unit: Tensor = (top / top.norm(dim=1, keepdim=True)).where(usable[:, None], torch.nan)
     return unit
-
-
-def _in_a_plane(first: Tensor, second: Tensor) -> Tensor | None:
-    """From two columns, by tan 2θ = 2 G_01 / (G_00 - G_11). None if a square may have left the type's range."""
-    a, b, c = ((left * right).sum(1) for left, right in ((first, first), (first, second), (second, second)))
-    least, most = map(float, torch.aminmax(a + c))
-    if not 1e-30 < least <= most < 1e30:
-        return None
-    angle = torch.atan2(2 * b, a - c).double() / 2
-    return torch.stack([angle.cos(), angle.sin()], 1)

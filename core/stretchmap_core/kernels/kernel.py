@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from stretchmap_core.kernels.spectra import singular_values
+from stretchmap_core.kernels.spectra import gram_of, singular_values
 
 
 class Linearisation(Protocol):
@@ -42,6 +42,8 @@ class Spectra:
     """[points]: whether an operator lies exactly on its switch, where autograd is arbitrary. None means nowhere."""
     offsets: Tensor | None = None
     """[points, *x] float64: how far from each point its Jacobian was taken. That is 0 unless it was repaired."""
+    gram: Tensor | None = None
+    """The `gram_of` the cores, if it was formed."""
 
     def jacobians(self, rows: Tensor) -> Tensor:
         """The whole Jacobians of these rows, [rows, m, d] in float64 on the CPU. It needs `cores`."""
@@ -113,11 +115,12 @@ def exact_spectra(
     compiles: bool = False,
 ) -> Spectra:
     """Decompose the [points, m', d'] cores of Jacobians left @ core @ right, and pad with zeros to `rank` values."""
-    values = singular_values(cores, compiles)
+    gram = gram_of(cores, compiles)
+    values = singular_values(cores, gram)
     if values.shape[1] < rank:
         values = torch.cat([values, 0 * values[:, :1].expand(-1, rank - values.shape[1])], 1)
 
     def at(row: int) -> Factored:
         return Factored(cores[row].to("cpu", torch.float64, copy=True), left, right)
 
-    return Spectra(outputs, values, at, cores=cores, left=left, right=right, touched=touched)
+    return Spectra(outputs, values, at, cores=cores, left=left, right=right, touched=touched, gram=gram)

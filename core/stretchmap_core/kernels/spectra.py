@@ -12,25 +12,34 @@ _CACHED_ENTRIES = 1 << 16
 _MOST_COMPILED_ROWS = 16
 
 
-def singular_values(matrices: Tensor, compiles: bool = False) -> Tensor:
+def singular_values(matrices: Tensor, gram: Tensor | None = None) -> Tensor:
     """[points, m, d] -> [points, min(m, d)] in float64, descending. A matrix that is not finite gives NaN.
 
     float32 matrices go through a float64 Gram matrix, which is several times faster than an SVD. Squaring costs half
     the digits, so s_i is good to 1.5e-8 s_1: still under float32's own noise floor. float64 matrices get an SVD.
-    With `compiles`, the job is long enough to pay for a compiled loop.
+    `gram` is their `gram_of`, if that is known.
     """
     wide = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
     if matrices.dtype == torch.float64:
         finite = wide.isfinite().all(2).all(1)
         values = batched.svdvals(wide.where(finite[:, None, None], 0).mT)
     else:
-        gram = _compiled_gram(wide) if compiles and wide.shape[1] <= _MOST_COMPILED_ROWS else _gram(wide)
+        gram = _gram(wide) if gram is None else gram
         finite = gram.diagonal(dim1=1, dim2=2).sum(1).isfinite()
         values = _eigenvalues(gram.where(finite[:, None, None], 0)).clamp_min(0).sqrt()
     return values.where(finite[:, None], torch.nan)
 
 
-def _compiled_gram(wide: Tensor) -> Tensor:
+def gram_of(matrices: Tensor, compiles: bool) -> Tensor | None:
+    """JᵀJ, or JJᵀ if that is smaller, in float64. It is None for float64 matrices, whose digits squaring would lose.
+
+    With `compiles`, the job is long enough to pay for a compiled loop.
+    """
+    wide = matrices if matrices.shape[1] < matrices.shape[2] else matrices.mT
+    if matrices.dtype == torch.float64:
+        return None
+    if not compiles or wide.shape[1] > _MOST_COMPILED_ROWS:
+        return _gram(wide)
     gram = torch.empty(len(wide), wide.shape[1], wide.shape[1], dtype=torch.float64)
     products.gram(wide if wide.stride(2) == 1 else wide.contiguous(), gram, count=wide.shape[1])
     return gram

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from stretchmap_core.graph.program import Program
-from stretchmap_core.graph.saturation import FIRST_ORDER, sigmoid_slope, tanh_slope
-from stretchmap_core.kernels.kinks.switches import Switches
 
 aten = torch.ops.aten
 
@@ -29,35 +27,9 @@ def plain_layer_norm(
     return normal if bias is None else normal + bias, mean, scale
 
 
-def _tangent_line(function: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-    def line(x: Tensor) -> Tensor:
-        fixed = x.detach()
-        return function(fixed) + slope(fixed) * (x - fixed)
-
-    return line
-
-
 # torch's J v for this kernel takes the saved mean and deviation as constants, so its own derivative is wrong, with no
 # error. Group and instance normalisation are captured as this operator too.
 _SECOND_ORDER: dict[Any, Callable[..., Any]] = {aten.native_layer_norm.default: plain_layer_norm}
-_FIRST_ORDER: dict[Any, Callable[..., Any]] = {
-    **FIRST_ORDER,
-    **_SECOND_ORDER,
-    aten.tanh.default: _tangent_line(torch.tanh, tanh_slope),
-    aten.sigmoid.default: _tangent_line(torch.sigmoid, sigmoid_slope),
-}
-
-
-@torch.enable_grad()
-def watched_jacobians(switches: Switches, arguments: list[Tensor], at_once: int) -> tuple[Tensor, Tensor, Tensor]:
-    """As `Autodiff.watched`, from batched arguments (x first), `at_once` columns at a time."""
-    x = _leaf(arguments[0])
-    (y,), touched = torch.vmap(switches.run)(x.reshape(arguments[0].shape), *arguments[1:], instead=_FIRST_ORDER)
-    y = y.reshape(len(x), -1)
-    push = pushforward(y, x, keep=False)
-    basis = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)[:, None].expand(-1, *x.shape)
-    columns: Tensor = torch.vmap(push, out_dims=1, chunk_size=at_once)(basis)
-    return y.detach(), columns.mT, touched
 
 
 @torch.enable_grad()

@@ -51,7 +51,7 @@ def restoring() -> Iterator[None]:
         warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         set_deterministic = partial(torch._C._set_deterministic_algorithms, warn_only=warn_only)
         keep(torch.are_deterministic_algorithms_enabled, set_deterministic, False)
-        # The first capture makes torch import its compiler, which notes its default folder there.
+        # torch may import its compiler on the way, which notes its default folder there.
         if _COMPILER_CACHE not in os.environ:
             stack.callback(os.environ.pop, _COMPILER_CACHE, None)
         if "torch._dynamo" in sys.modules:

@@ -6,11 +6,13 @@ are right. One that fails raises an error, since a wrong number is worse than no
 
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from stretchmap_core.graph.cost import Cost
 from stretchmap_core.graph.failures import cause_of, is_beyond_torch
 from stretchmap_core.graph.sharing import SharedConstants
 from stretchmap_core.maps.reference import ReferenceOutput
@@ -29,6 +31,7 @@ from stretchmap_core.measure.discrepancies import (
 )
 from stretchmap_core.measure.loading import MapWithPoints
 from stretchmap_core.measure.oracle import Oracle
+from stretchmap_core.measure.tiles import side_by_side
 from stretchmap_core.models.model import ReferenceUnavailableError
 from stretchmap_core.spec.errors import Notice, StretchmapError
 from stretchmap_core.spec.results import Check, Checks
@@ -36,6 +39,8 @@ from stretchmap_core.spec.results import Check, Checks
 # By the coarsest type on either side of the comparison.
 _FORWARD_TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 2e-2}
 _COARSE_TOLERANCE = 1e-1
+# The flops of one pass.
+_WORTH_A_THREAD = 1e8
 
 
 class Verifier:
@@ -75,6 +80,7 @@ class Verifier:
         if not self._checked_points:
             nothing = self._skipped("A shard was not checked, as none of its points has a finite output and Jacobian.")
             return Checks(forward=nothing, derivative=nothing, deterministic=nothing)
+        self._prepare()
         try:
             answers = [self._ask(point) for point in self._checked_points]
             again, why_not = self._ask(self._checked_points[0]), ""
@@ -90,8 +96,15 @@ class Verifier:
 
         No runtime knows a variant's outputs. The checks on the map itself vouch for its graph.
         """
+        self._prepare()
         derivative = self._derivative() if self._checked_points else ELSEWHERE
         return Checks(forward=ELSEWHERE, derivative=derivative, deterministic=ELSEWHERE)
+
+    def _prepare(self) -> None:
+        """float64 operators use several cores badly, so on a large map the points' own work is done side by side."""
+        points = [] if self._begun else self._checked_points
+        if points and Cost.of(points[0].branch).flops > _WORTH_A_THREAD:
+            side_by_side([partial(self._derivative_check.prepare, point) for point in points])
 
     def _ask(self, point: CheckedPoint) -> ReferenceOutput:
         return self._loaded.reference.ask(self._loaded.read(point.index, point.index + 1))

@@ -5,6 +5,7 @@ The first comparison finds faults in our kernels, and the second an operator who
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -40,6 +41,7 @@ class DerivativeCheck:
         self._oracles, self._dtype, self._tolerance = oracles, dtype, _TOLERANCE[dtype]
         self._differences: list[Discrepancy] = []
         self._unstable: dict[int, float] = {}
+        self._prepared: dict[int, Tensor] = {}
         self.notices: list[Notice] = []
 
     def __call__(self, checked_points: Sequence[CheckedPoint]) -> Check:
@@ -76,11 +78,19 @@ class DerivativeCheck:
         compared = f"The batched Jacobians were compared with float64 autograd on one point at a time, {second}."
         return outcome(discrepancies, compared) or self._undecided(len(discrepancies))
 
+    def prepare(self, point: CheckedPoint) -> None:
+        """Do the slow part of a point's check ahead. It draws no random numbers, so points may take it in any order."""
+        # The check itself meets the same error again, and knows what to make of it.
+        with suppress(RuntimeError):
+            self._prepared[point.index] = self._exact(point)
+
+    def _exact(self, point: CheckedPoint) -> Tensor:
+        return self._oracles[point.branch].pull_back(_where_taken(point), point.cotangents)
+
     def _discrepancy(self, point: CheckedPoint, with_differences: bool) -> Discrepancy:
         """Measure how far the kernel's Jacobian is from the oracle's at one point, and what rounding explains."""
-        oracle, (x, *held) = self._oracles[point.branch], point.arguments
-        arguments = point.arguments if point.offset is None else [x.double() + point.offset, *held]
-        exact = oracle.pull_back(arguments, point.cotangents)
+        oracle, arguments = self._oracles[point.branch], _where_taken(point)
+        exact = self._prepared[point.index] if point.index in self._prepared else self._exact(point)
         # A limit of zero has no size to measure an error by, and a Jacobian that is not finite gives no reference.
         if not exact.isfinite().all() or (point.offset is not None and not point.pulled_back.any()):
             return Discrepancy(point.index, math.inf, math.inf)
@@ -147,3 +157,8 @@ class DerivativeCheck:
         )
         self.notices.append(Notice("check_skipped", message))
         return skipped(message)
+
+
+def _where_taken(point: CheckedPoint) -> list[Tensor]:
+    x, *held = point.arguments
+    return point.arguments if point.offset is None else [x.double() + point.offset, *held]

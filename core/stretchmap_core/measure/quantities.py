@@ -5,12 +5,14 @@ All arrays are float64, NaN means that a point has no such value, and whatever c
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stretchmap_core.measure.tails import is_dominated
+from stretchmap_core.measure.tiles import side_by_side
 from stretchmap_core.spec.arrays import Floats
 
 Bulk = Literal["rms", "mean", "median"]
@@ -70,7 +72,8 @@ def measure_points(arrays: Mapping[str, NDArray[Any]], dimensions: Dimensions, b
     count, found = arrays["singular_values"].shape
     measure = _measure_whole if found == dimensions.rank else _measure_leading
     step, measures = max(1, _BLOCK_ELEMENTS // found), {each.name: np.empty(count) for each in fields(PointMeasures)}
-    for start in range(0, count, step):
+
+    def measure_block(start: int) -> None:
         block = {name: arrays[name][start : start + step] for name in names}
         if found <= _SHORT_ROW:
             block["singular_values"] = np.asfortranarray(block["singular_values"])
@@ -79,6 +82,8 @@ def measure_points(arrays: Mapping[str, NDArray[Any]], dimensions: Dimensions, b
             measured = measure(block, floor, dimensions, bulk)
         for name, target in measures.items():
             target[start : start + step] = measured.get(name, 0 if name.endswith("_stderr") else np.nan)
+
+    side_by_side([partial(measure_block, start) for start in range(0, count, step)])
     return PointMeasures(**measures)
 
 

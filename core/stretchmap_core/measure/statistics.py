@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from stretchmap_core.measure.quantities import (
     variance_of_exponentials,
 )
 from stretchmap_core.measure.summaries import heavy_columns, summarise
+from stretchmap_core.measure.tiles import side_by_side
 from stretchmap_core.spec.arrays import Floats
 from stretchmap_core.spec.errors import Notice, StretchmapError
 from stretchmap_core.spec.results import Estimation, Flatness, Ftle, Means, SampleCounts, Spectrum
@@ -119,12 +120,21 @@ class Statistics:
         counts = self.counts
         if self.is_empty:
             raise _nothing_to_report(counts, self._dimensions)
-        spectrum, ftle = self._spectrum(), self._ftle(self.log_stretch[self._stretching])
-        flatness, point_losses = self._flatness(self._arrays.get("metric_factors", np.empty(0)))
+        points = self._points
+        # numpy releases the interpreter's lock, and with a million points these take a second.
+        parts: list[Any] = side_by_side(
+            [
+                self._spectrum,
+                partial(self._flatness, self._arrays.get("metric_factors", np.empty(0))),
+                partial(self._ftle, self.log_stretch[self._stretching]),
+            ]
+        )
+        spectrum, (flatness, point_losses), ftle = parts
+        self._overflowed.sort()
         per_point: dict[str, NDArray[Any]] = {
             "singular_values": self._values,
             "ftle": self.log_stretch / self._horizon,
-            "anisotropy": self._points.anisotropy,
+            "anisotropy": points.anisotropy,
             "flatness_loss": point_losses,
             **self._marks,
             **{name: self._arrays[name] for name in ("input_dim", "output_dim") if name in self._arrays},

@@ -1,15 +1,18 @@
 """Runs a kernel over a batch of points, one tile at a time on each core."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from types import TracebackType
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from stretchmap_core.kernels.kernel import Kernel, Spectra
+
+_Result = TypeVar("_Result")
 
 
 class Tiles:
@@ -54,6 +57,18 @@ class Tiles:
         while pending:
             rows, future = pending.popleft()
             yield rows, future.result()
+
+
+def side_by_side(tasks: Sequence[Callable[[], _Result]]) -> list[_Result]:
+    """Run tasks that use several cores badly, each on a core of its own. The results are in their order."""
+    if (threads := torch.get_num_threads()) == 1 or len(tasks) < 2:
+        return [task() for task in tasks]
+    try:
+        with ThreadPoolExecutor(threads, initializer=_use_one_core) as pool:
+            # A task sees the caller's context, as it would in the caller's thread.
+            return [each.result() for each in [pool.submit(copy_context().run, task) for task in tasks]]
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _use_one_core() -> None:

@@ -1,8 +1,6 @@
 """Evaluates and differentiates a map at any input, in batches that fit the memory. Paths are measured with it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,11 +8,11 @@ from torch import Tensor
 from stretchmap_core.graph.branch import Branch
 from stretchmap_core.graph.cost import Cost
 from stretchmap_core.graph.program import example
-from stretchmap_core.kernels.autodiff import Autodiff
 from stretchmap_core.kernels.devices import MemoryBudget
 from stretchmap_core.kernels.kinks.repair import Repair
 from stretchmap_core.kernels.kinks.switches import Switches
-from stretchmap_core.kernels.tangents import along_twice, watched_jacobians
+from stretchmap_core.kernels.linear.kernel import Exact
+from stretchmap_core.kernels.tangents import along_twice
 
 # [points, d] -> each branch that some of them take, their positions, and the tensors held fixed for them.
 Split = Callable[[Tensor], Iterable[tuple[Branch, Tensor, list[Tensor]]]]
@@ -41,7 +39,7 @@ class MapEvaluator:
         self._widened: dict[Branch, Branch] = {}
         self._kernels: dict[Branch, _Columns] = {}
         self._values_at_once = max(4, budget.tile(4 * Cost.of(first).direction_bytes))
-        self._jacobians_at_once = Autodiff(first, budget).tile
+        self._jacobians_at_once = Exact(first, budget, device, reduces=False).tile
 
     def values(self, x: Tensor) -> Tensor:
         """Return the [..., m] outputs at [..., d] points."""
@@ -71,7 +69,7 @@ class MapEvaluator:
         found = rows.new_empty(len(rows), self.input_dim, self.output_dim, device=self._device)
         for branch, positions, arguments in self._chunks(rows, self._jacobians_at_once, wide):
             if branch not in self._kernels:
-                self._kernels[branch] = _kernel(branch, self.budget, [each[:2] for each in arguments])
+                self._kernels[branch] = _kernel(branch, self.budget, self._device)
             found[positions] = self._kernels[branch](arguments).double()
         return found.reshape(*x.shape[:-1], *found.shape[1:]).mT
 
@@ -98,30 +96,17 @@ class MapEvaluator:
         return self._widened[branch]
 
 
-def _kernel(branch: Branch, budget: MemoryBudget, sample: list[Tensor]) -> _Columns:
+def _kernel(branch: Branch, budget: MemoryBudget, device: torch.device) -> _Columns:
     """Return a function that gives a branch's transposed Jacobians, with those at singular points repaired.
 
     Paths often start at the origin, where a guarded norm or a spelt-out activation needs its limit.
     """
-    watched, repair = _quickest(branch, budget, sample), Repair(branch, budget)
-    return lambda arguments: repair.matrices(arguments, *watched(arguments))[0].mT
+    kernel, repair = Exact(branch, budget, device, reduces=False), Repair(branch, budget)
+    # A path crosses the kinks of ReLUs all the time, and either side's Jacobian serves it there.
+    is_plain = Switches(branch.function).all_plain
 
+    def columns(arguments: list[Tensor]) -> Tensor:
+        (outputs,), (matrices,), touched = kernel.cores(arguments)
+        return repair.matrices(arguments, outputs, matrices, None if is_plain else touched)[0].mT
 
-def _quickest(
-    branch: Branch, budget: MemoryBudget, sample: list[Tensor]
-) -> Callable[[list[Tensor]], tuple[Tensor, Tensor, Tensor]]:
-    """Choose how to find Jacobians: by the quick double backward pass if it agrees with `Autodiff` on `sample`.
-
-    `Autodiff` is the kernel that the checks verify, so it is also the fallback.
-    """
-    general = Autodiff(branch, budget)
-    at_once = max(1, budget.most_bytes // (2 * Cost.of(branch).direction_bytes))
-    if branch.input_dim <= branch.output_dim:
-        # A path crosses the kinks of ReLUs all the time, and either side's Jacobian serves it there.
-        quick = partial(watched_jacobians, Switches(branch.function, with_plain=False), at_once=at_once)
-        expected = general.jacobians(sample)[1]
-        # Some operators cannot be differentiated twice.
-        with suppress(RuntimeError):
-            if (quick(sample)[1] - expected).abs().max() < torch.finfo(branch.dtype).eps ** 0.5 * expected.abs().max():
-                return quick
-    return general.watched
+    return columns

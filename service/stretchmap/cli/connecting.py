@@ -73,7 +73,7 @@ def connected_to_stored(where: Where) -> Iterator[Client]:
 
 
 @contextmanager
-def private_service(data_dir: Path | None, port: int = 0) -> Iterator[Client]:
+def private_service(data_dir: Path | None, port: int = 0, *, warms_up: bool = False) -> Iterator[Client]:
     require_service(_USE_A_SERVER)
     # CI systems stop a job with SIGTERM, whose default action would skip the service's clean-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -82,6 +82,6 @@ def private_service(data_dir: Path | None, port: int = 0) -> Iterator[Client]:
         if data_dir is None and not os.environ.get("STRETCHMAP_DATA_DIR"):
             # In the folder that `serve` defaults to, every model ever audited would pile up unseen.
             data_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stretchmap-")))
-        url = stack.enter_context(running_service(data_dir, port=port))
+        url = stack.enter_context(running_service(data_dir, port=port, warms_up=warms_up))
         # Nobody would restart this service, so waiting for it is of little use.
         yield stack.enter_context(Client(url, retry_for=5))

@@ -15,6 +15,7 @@ from stretchmap.store import long_analyses, titles, uploads, webhooks
 from stretchmap.store.files import blobs
 from stretchmap.store.files.objects import DamagedBlob
 from stretchmap.store.files.scratch import Spool
+from stretchmap.store.keys import kept_key
 from stretchmap.store.opening import Store
 from stretchmap.store.queue import jobs, quota, shards
 from stretchmap.store.queue.jobs import Lease, LeaseLost
@@ -53,6 +54,8 @@ class Inputs:
     uploads: dict[str, list[UploadedFile]]
     shards: dict[str, str]
     """The digest of each shard that is already finished, by name."""
+    kept: dict[str, dict[str, str]]
+    """The same for what inspections left, by the upload's id."""
 
 
 def submit(store: Store, tenant: str, request: AnalysisRequest | Submission) -> tuple[str, bool]:
@@ -217,6 +220,9 @@ def inputs(store: Store, lease: Lease) -> Inputs:
             raise LeaseLost
         files = connection.execute(named.where(analysis_uploads.c.analysis == row.seq)).all()
         finished = shards.finished(connection, row.tenant, row.work_key)
+        kept = {
+            each.id: found for each in files if (found := shards.finished(connection, row.tenant, kept_key(each.id)))
+        }
     if row.engine_version != ENGINE_VERSION:
         # Its id promises the numbers of an engine that is gone.
         detail = "The service was upgraded while this analysis waited. Submit it again; it will get a new id."
@@ -224,7 +230,7 @@ def inputs(store: Store, lease: Lease) -> Inputs:
     listed = {upload.id: uploads.files_of(upload.files) for upload in files}
     fields, whole = json.loads(row.request), row.whole if row.is_abridged else None
     request = REQUESTS.validate_python(with_stand_ins(fields) if whole else fields)
-    return Inputs(row.seq, row.tenant, row.id, row.work_key, request, whole, listed, finished)
+    return Inputs(row.seq, row.tenant, row.id, row.work_key, request, whole, listed, finished, kept)
 
 
 def finish(

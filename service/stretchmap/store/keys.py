@@ -31,6 +31,11 @@ def work_key(request: AnalysisRequest, engine_version: int, texts: Mapping[str, 
     return _digest("work", engine_version, request.kind, kept)
 
 
+def kept_key(upload: str) -> str:
+    """In place of a work key, for what the inspection of this dataset left to its analyses."""
+    return _digest("kept", 0, upload, {})
+
+
 def _digest(purpose: str, engine_version: int, kind: str, texts: Mapping[str, str]) -> str:
     fields = ",".join(f'"{name}":{texts[name]}' for name in sorted(texts))
     return hashlib.sha256(f'["{purpose}",{engine_version},"{kind}",{{{fields}}}]'.encode()).hexdigest()

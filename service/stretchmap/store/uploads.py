@@ -12,8 +12,9 @@ from stretchmap.schemas.resources import UploadedFile
 from stretchmap.store.files import blobs
 from stretchmap.store.files.objects import DamagedBlob
 from stretchmap.store.files.scratch import Spool
+from stretchmap.store.keys import kept_key
 from stretchmap.store.opening import Store
-from stretchmap.store.queue import jobs, quota
+from stretchmap.store.queue import jobs, quota, shards
 from stretchmap.store.queue.jobs import Lease, LeaseLost
 from stretchmap.store.sql import paging
 from stretchmap.store.sql.database import upsert
@@ -106,6 +107,7 @@ def discard(connection: Connection, seq: int) -> None:
     removed = delete(uploads).where(uploads.c.seq == seq).returning(uploads.c.tenant, uploads.c.kind, uploads.c.id)
     tenant, kind, key = connection.execute(removed).one()
     blobs.release(connection, tenant, _owner(kind, key))
+    _forget_kept(connection, tenant, kind, key)
 
 
 def check_files(store: Store, tenant: str, kind: Kind, key: str) -> None:
@@ -182,8 +184,17 @@ def _outdated(row: RowMapping) -> bool:
 
 
 def _inspect_again(connection: Connection, seq: int) -> None:
-    connection.execute(update(uploads).where(uploads.c.seq == seq).values(status="pending", info=None, error=None))
+    pending = update(uploads).where(uploads.c.seq == seq).values(status="pending", info=None, error=None)
+    # A new engine may read the same file differently.
+    _forget_kept(
+        connection, *connection.execute(pending.returning(uploads.c.tenant, uploads.c.kind, uploads.c.id)).one()
+    )
     jobs.enqueue(connection, "short", upload=seq)
+
+
+def _forget_kept(connection: Connection, tenant: str, kind: Kind, key: str) -> None:
+    if kind == "dataset":
+        shards.remove(connection, tenant, kept_key(key))
 
 
 def _json(row: RowMapping) -> str:

@@ -7,7 +7,7 @@ from stretchmap_core.graph.rewriting import streamlined
 from stretchmap_core.kernels.autodiff import Autodiff
 from stretchmap_core.kernels.devices import MemoryBudget
 from stretchmap_core.kernels.methods import Method
-from stretchmap_core.kernels.spectra import singular_values
+from stretchmap_core.kernels.spectra import gram_of, singular_values
 from stretchmap_core.kernels.top_k.kernel import TopKOptions
 from stretchmap_core.measure.tiles import Tiles
 from tests.core.kernels.networks import BUDGET, CPU, assert_matches, branch_of, jacobians, solve
@@ -71,7 +71,7 @@ def test_planted_spectra_are_found_to_the_noise_floor(dtype, shape, scale, compi
     left, right = (torch.linalg.qr(torch.randn(20, size, min(shape), dtype=torch.float64)).Q for size in shape)
     matrices = (left * planted @ right.mT).to(dtype)
     matrices[3, 0, 0], matrices[4, 0, 0] = torch.nan, torch.inf
-    values = singular_values(matrices, compiles)
+    values = singular_values(matrices, gram_of(matrices, compiles))
     assert values[3:5].isnan().all()
     assert ((values[5:] - planted).abs() <= 2 * max(shape) * torch.finfo(dtype).eps * scale).all()
 

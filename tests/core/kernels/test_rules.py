@@ -86,6 +86,7 @@ WITHOUT_A_RULE = {
     "sort": (of(lambda x: x.sort(1).values * x.cumsum(1)), (5,)),
     "gather": (of(lambda x: x.gather(1, x.argmax(1, keepdim=True)) * x.tanh()), (5,)),
     "upsampling": (lambda: nn.Sequential(nn.Upsample(scale_factor=2, mode="bilinear"), nn.Conv2d(2, 5, 3)), (2, 3, 3)),
+    "dilated pool": (lambda: nn.Sequential(nn.Conv2d(2, 5, 1), nn.MaxPool2d(2, dilation=2)), (2, 5, 5)),
     "complex numbers": (of(lambda x: torch.fft.rfft(x).abs().tanh()), (6,)),
     "moments of a norm": (of(lambda x: torch.native_layer_norm(x, [5], None, None, 1e-5)[0].log_softmax(1)), (5,)),
 }

@@ -180,3 +180,19 @@ def test_the_readers_that_load_their_libraries_late_work_in_the_confined_child(h
     for format in ("xlsx", "h5ad"):
         found = http.post("/v1/datasets", content=(tmp_path / format).read_bytes(), headers=WAIT).json()
         assert (found["error"], found["format"], found["count"]) == (None, format, 1)
+
+
+def test_a_large_table_is_parsed_once_and_its_copy_goes_with_it(http, service):
+    before = blob_names(service.data_dir)
+    rows = np.random.default_rng().random((120_000, 2))
+    dataset = upload(http, "dataset", "\n".join(f"{a!r},{b!r}" for a, b in rows.tolist()).encode())
+    (parsed,) = (blob_names(service.data_dir) - before) & {hashlib.sha256(rows.tobytes()).hexdigest()}
+    body = request(upload(http, "model", linear_onnx()), points={"dataset": dataset, "limit": 5})
+    assert succeed(http, body)["result"]["samples"]["analysed"] == 5
+    # The job asks for the copy, so it finds the damage, drops it, and parses the text again.
+    next((service.data_dir / "blobs").rglob(parsed)).write_bytes(b"damaged")
+    assert succeed(http, body | {"seed": 1})["result"]["samples"]["analysed"] == 5
+    assert f"The stored shard {parsed}" in service.log
+    added = blob_names(service.data_dir) - before
+    http.delete(f"/v1/datasets/{dataset}").raise_for_status()
+    assert len(added - blob_names(service.data_dir)) >= 2

@@ -33,6 +33,7 @@ from stretchmap_worker.child.proof import prove
 from stretchmap_worker.child.runtime import JobRuntime
 from stretchmap_worker.child.warmup import warm_up_jobs
 from stretchmap_worker.sandbox.protocol import (
+    MOST_KEPT_FILES,
     Analyse,
     Analysed,
     DatasetInspected,
@@ -53,12 +54,14 @@ def warm_up() -> None:
     A backward pass starts a thread for each accelerator in sight, and torch then refuses one in every forked child.
     So these jobs stop where they would call autograd's engine, and their derivative check is skipped.
     """
-    keep_freed_memory()
     for kind in REQUEST_TYPES:
         running.compute_of(kind)
     # The library loads these on first use, which every child would pay for again.
     for part in ("ndimage", "sparse.csgraph", "special"):
         import_module(f"scipy.{part}")
+    # So does torch's forward mode, which only some jobs need.
+    torch.func.jvp(torch.addmm, *[(torch.ones(1, 1),) * 3] * 2)
+    import_module("torch._dynamo")
     closed = SimpleNamespace(run_backward=Mock(side_effect=NotImplementedError("no backward pass before a fork")))
     with tempfile.TemporaryDirectory() as folder, patch.object(torch.autograd.Variable, "_execution_engine", closed):
         for job in warm_up_jobs(Path(folder)):
@@ -81,19 +84,19 @@ def _check_that_a_child_can_differentiate() -> None:
 
 
 def run(job: Job, send: Callable[[Update], None]) -> Outcome:
+    keep_freed_memory()
     torch.set_num_threads(job.limits.threads)
     try:
         # torch warns of slow batching rules and deprecations, which nobody who uploads a model can act on.
         with (
             warnings.catch_warnings(action="ignore"),
             full_precision(),
-            full_precision(),
             enforcing(ModelLimits(job.limits.programs, job.limits.graph_nodes)),
         ):
             if isinstance(job, InspectModel):
                 return ModelInspected(info=_inspect_model(job))
             if isinstance(job, InspectDataset):
-                return DatasetInspected(info=open_dataset(job.folder, job.scratch, job.limits.unpacked_bytes).info())
+                return _inspect_dataset(job)
             if isinstance(job, Prove):
                 return prove(job)
             output = running.run(job.request, JobRuntime(job, send))
@@ -112,6 +115,11 @@ def _title(job: Analyse) -> str:
         return sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
 
     return analysis_title(job.request, {key: upload_title(names(folder)) for key, folder in job.uploads.items()})
+
+
+def _inspect_dataset(job: InspectDataset) -> DatasetInspected:
+    info = open_dataset(job.folder, job.scratch, job.limits.unpacked_bytes, job.output, may_keep=True).info()
+    return DatasetInspected(info=info, kept=sorted(each.name for each in job.output.iterdir())[:MOST_KEPT_FILES])
 
 
 def _inspect_model(job: InspectModel) -> ModelInfo:

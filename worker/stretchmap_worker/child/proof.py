@@ -21,7 +21,7 @@ _METHODS = (Method(), Method(TopKOptions(count=3, probes=2, tolerance=1e-6, seed
 
 
 def prove(job: Prove) -> Proved:
-    """Between them, the networks use the tuned and the general path, and so cuBLAS, cuDNN and cuSOLVER."""
+    """Between them, the networks use both modes of both methods, and so cuBLAS, cuDNN and cuSOLVER."""
     device, errors = choose_device(job.device), []
     for model, method in product((dense_model(64, 8, "Tanh"), convolutional_model()), _METHODS):
         loaded = load_map(JobRuntime(job_on(model, job.scratch), lambda _: None), REQUEST, REQUEST.points, None)

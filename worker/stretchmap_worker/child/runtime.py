@@ -28,7 +28,9 @@ class JobRuntime(Runtime):
         return open_model(self._job.uploads[key], self._new_folder(), self.limits.unpacked_bytes)
 
     def dataset(self, key: str) -> Dataset:
-        return open_dataset(self._job.uploads[key], self._new_folder(), self.limits.unpacked_bytes)
+        return open_dataset(
+            self._job.uploads[key], self._new_folder(), self.limits.unpacked_bytes, self._job.kept.get(key)
+        )
 
     def device(self, flops: float) -> torch.device:
         job = self._job

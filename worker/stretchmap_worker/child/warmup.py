@@ -17,7 +17,7 @@ _LIMITS = Limits(memory_bytes=1 << 30, seconds=60, threads=1, points=100, unpack
 
 
 def warm_up_jobs(folder: Path) -> list[Analyse]:
-    """One job on the general path, in forward mode, whose first use is slow, and one on the tuned path."""
+    """One job in forward mode and one in reverse. Their operators have rules that need no backward pass."""
     return [job_on(model, folder) for model in (dense_model(3, 4, "Softmax"), dense_model(3, 2, "Tanh"))]
 
 

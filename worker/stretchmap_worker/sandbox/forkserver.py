@@ -1,7 +1,8 @@
 """The fork server: imports torch and warms up once, then forks a child for each job.
 
-It is run as `python -m stretchmap_worker.sandbox.forkserver FD PROGRAM PLAN`. It never starts a thread or
-touches CUDA, since neither survives a fork. PLAN says, in JSON, how children confine themselves.
+It is run as `python -m stretchmap_worker.sandbox.forkserver FD PROGRAM PLAN [cold]`. It never starts a thread or
+touches CUDA, since neither survives a fork. PLAN says, in JSON, how children confine themselves. With `cold`
+it only imports the program, since a single analysis would never earn the warm-up back.
 For each job the supervisor passes three descriptors over the control socket FD:
 
 - `channel`: the job goes down as one line of JSON, and the child's messages come back, one a line;
@@ -180,8 +181,9 @@ def main() -> None:
     # Nearly all that the imports make is there to stay, and looking for garbage among it takes a fifth of the start.
     gc.disable()
     program: Any = importlib.import_module(sys.argv[2])
-    program.warm_up()
-    gc.collect()
+    if sys.argv[4:] != ["cold"]:
+        program.warm_up()
+        gc.collect()
     _refuse_second_thread()
     confiner = Confiner(Plan.model_validate_json(sys.argv[3]))
     # A child's collector would otherwise walk, and so copy, every object that torch made on import.

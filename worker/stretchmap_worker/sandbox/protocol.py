@@ -18,6 +18,7 @@ from stretchmap_core.spec.requests import Device
 
 # A file directly inside the job's output folder.
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")]
+MOST_KEPT_FILES = 32
 
 
 class _Job(BaseModel):
@@ -45,6 +46,8 @@ class Analyse(_Job):
     device: Device
     uploads: dict[str, Path]
     """The folder of each upload that the request names, by id."""
+    kept: dict[str, Path] = {}
+    """By id, a folder with the files that an upload's inspection left, if it left any."""
     shards: Path
     """Holds the shards that an earlier attempt, or an analysis of the same points and map, has finished."""
     shared: bool = False
@@ -122,6 +125,8 @@ class ModelInspected(BaseModel):
 class DatasetInspected(BaseModel):
     kind: Literal["dataset_inspected"] = "dataset_inspected"
     info: DatasetInfo
+    kept: list[FileName] = Field([], max_length=MOST_KEPT_FILES)
+    """Files that spare the analyses of this dataset some work. Only a child ever reads them."""
 
 
 class Analysed(BaseModel):

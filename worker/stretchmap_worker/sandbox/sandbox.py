@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 from stretchmap.schemas.health import Confinement
@@ -78,7 +79,7 @@ def clean_environment(inherited: Mapping[str, str], cache_dir: Path) -> dict[str
 class _ForkServer:
     """One fork server process, from its start to its end. `warm` is set once it can fork."""
 
-    def __init__(self, program: str, plan: Plan, environment: Mapping[str, str]) -> None:
+    def __init__(self, program: str, plan: Plan, environment: Mapping[str, str], warms_up: bool) -> None:
         self.started = time.monotonic()
         self.warm = False
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the process
@@ -86,7 +87,7 @@ class _ForkServer:
         self._folder = tempfile.TemporaryDirectory(prefix="stretchmap-", ignore_cleanup_errors=True)
         self.control, theirs = socket.socketpair()
         with theirs:
-            arguments = [str(theirs.fileno()), program, plan.model_dump_json()]
+            arguments = [str(theirs.fileno()), program, plan.model_dump_json(), *([] if warms_up else ["cold"])]
             self.process = subprocess.Popen(
                 # -P: a torch.py in the working directory is not imported.
                 [sys.executable, "-P", "-m", "stretchmap_worker.sandbox.forkserver", *arguments],
@@ -133,14 +134,20 @@ class _ForkServer:
 class Sandbox:
     """Runs jobs in children. `program` is the module with their `warm_up` and `run`; it is never imported here.
 
-    `reachable` says whether uploads may come from beyond this machine.
+    `reachable` says whether uploads may come from beyond this machine. Without `warms_up`, it is ready sooner and each
+    job is slower.
     """
 
     def __init__(
-        self, settings: Settings, program: str = "stretchmap_worker.child.jobs", *, reachable: bool = True
+        self,
+        settings: Settings,
+        program: str = "stretchmap_worker.child.jobs",
+        *,
+        reachable: bool = True,
+        warms_up: bool = True,
     ) -> None:
         wanted = settings.confinement == "auto"
-        self._plan = plan = Plan(
+        plan = Plan(
             landlock_abi=landlock.version() if wanted else 0,
             seccomp=wanted and seccomp.is_available(),
             data_dir=settings.data_dir,
@@ -161,10 +168,9 @@ class Sandbox:
                 "this system lacks Landlock or seccomp" if wanted else "STRETCHMAP_CONFINEMENT is off",
                 "run with this user's rights" if self._allows_programs else "are refused",
             )
-        self._program = program
-        self._environment = clean_environment(os.environ, settings.cache_dir)
+        self._start = partial(_ForkServer, program, plan, clean_environment(os.environ, settings.cache_dir), warms_up)
         self._lock = threading.Lock()
-        self._server = _ForkServer(program, plan, self._environment)
+        self._server = self._start()
 
     def check(self) -> None:
         """Raise unless a child can start at once."""
@@ -208,7 +214,7 @@ class Sandbox:
             output, code = server.last_output(), server.process.returncode
             if server.warm or time.monotonic() - server.started > _RETRY_SECONDS:
                 _log.warning("The fork server ended with code %s; starting another. %s", code, output)
-                self._server = _ForkServer(self._program, self._plan, self._environment)
+                self._server = self._start()
                 server.close()
             if server.warm:
                 return False

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from stretchmap.settings import Settings
 from stretchmap.store import analyses, uploads
 from stretchmap.store.files.objects import DamagedBlob
 from stretchmap.store.files.scratch import temporary_folder
+from stretchmap.store.keys import kept_key
 from stretchmap.store.opening import Store
 from stretchmap.store.queue import jobs, shards, sharing
 from stretchmap.store.queue.jobs import Lease, LeaseLost, Queue
@@ -191,8 +193,13 @@ class _Attempt:
             scratch=workspace.scratch,
         )
         outcome = self._runner.sandbox.run(job, lambda _: None, self._raise_if_stopped)
-        info = _expect(outcome, ModelInspected).info if kind == "model" else _expect(outcome, DatasetInspected).info
-        uploads.finish(self._store, self._lease, info)
+        if kind == "model":
+            uploads.finish(self._store, self._lease, _expect(outcome, ModelInspected).info)
+            return
+        inspected = _expect(outcome, DatasetInspected)
+        for name in inspected.kept:
+            shards.add(self._store, self._lease, tenant, kept_key(key), name, workspace.take(name))
+        uploads.finish(self._store, self._lease, inspected.info)
 
     def _analyse(self, workspace: Workspace, gpu_failure: str | None = None) -> None:
         inputs = analyses.inputs(self._store, self._lease)
@@ -209,12 +216,16 @@ class _Attempt:
             uploads={
                 key: self._copy_upload(workspace, inputs.tenant, key, files) for key, files in inputs.uploads.items()
             },
+            kept={key: workspace.copy_in(f"kept-{key}", inputs.tenant, {}) for key in inputs.kept},
             shards=workspace.copy_in("shards", inputs.tenant, {}),
             limits=job_limits(self._settings, self._settings.job_seconds, self._settings.stall_seconds),
             output=workspace.output,
             scratch=workspace.scratch,
         )
-        self._copy_shards(workspace, inputs, job.shards, inputs.shards)
+        copy_shards = partial(self._copy_shards, workspace, inputs.tenant)
+        copy_shards(inputs.work_key, job.shards, inputs.shards)
+        for key, digests in inputs.kept.items():
+            copy_shards(kept_key(key), job.kept[key], digests)
 
         def on_update(update: Update) -> None:
             if isinstance(update, Progressed):
@@ -230,7 +241,7 @@ class _Attempt:
             elif isinstance(update, ShardsWanted):
                 assignment = self._assign(update)
                 # A damaged shard has been forgotten, so the next assignment gives it out again.
-                while not (assignment.shard or self._copy_shards(workspace, inputs, job.shards, assignment.stored)):
+                while not (assignment.shard or copy_shards(inputs.work_key, job.shards, assignment.stored)):
                     assignment = self._assign(update)
                 workspace.reply(
                     job.shards / update.reply, Turn(compute=assignment.shard, elsewhere=[*assignment.stored])
@@ -250,17 +261,17 @@ class _Attempt:
             raise error from damage
 
     def _copy_shards(
-        self, workspace: Workspace, inputs: analyses.Inputs, folder: Path, digests: Mapping[str, str]
+        self, workspace: Workspace, tenant: str, work_key: str, folder: Path, digests: Mapping[str, str]
     ) -> bool:
         """Copy the shards that `folder` lacks into it, and forget those that are damaged. Returns whether none was."""
         all_whole = True
         for name, sha256 in digests.items():
             try:
                 if not (folder / name).exists():
-                    workspace.copy_in(folder.name, inputs.tenant, {name: sha256})
+                    workspace.copy_in(folder.name, tenant, {name: sha256})
             except DamagedBlob as damage:
                 _log.error("The stored shard %s is %s, and will be computed again", sha256, damage.state)
-                shards.forget(self._store, inputs.tenant, inputs.work_key, name, sha256)
+                shards.forget(self._store, tenant, work_key, name, sha256)
                 all_whole = False
         return all_whole
 

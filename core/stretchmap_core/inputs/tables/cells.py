@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from stretchmap_core.inputs.rows import Array
 from stretchmap_core.inputs.scratch import Scratch, Spill
-from stretchmap_core.inputs.table import TEXT, Column, Table, is_index_name
+from stretchmap_core.inputs.table import TEXT, Column, is_index_name
+from stretchmap_core.inputs.tables.kept import Parsed
 from stretchmap_core.inputs.tables.numerals import CellType, Marks, doubtful_pattern, plain_pattern, read_cell
 from stretchmap_core.inputs.wording import quoted
 from stretchmap_core.spec.errors import Notice
@@ -63,8 +64,8 @@ class TableBuilder:
         self._counts += counts
         self._spill.append(values.reshape(-1, width))
 
-    def finish(self, cells: Callable[[int], Array]) -> tuple[Table, list[Notice]]:
-        """Settle each column's type, and return the table with its warnings. `cells` reads a column again as text."""
+    def finish(self) -> Parsed:
+        """Settle each column's type, and return the columns, their values and the warnings."""
         for position, (column, counts) in enumerate(zip(self._columns, self._counts.T, strict=True)):
             column.blanks = int(counts[CellType.MISSING])
             kinds = {kind for kind in CellType if counts[kind]} - {CellType.MISSING}
@@ -73,7 +74,7 @@ class TableBuilder:
             elif not column.blanks and kinds <= {CellType.BOOL, CellType.INTEGER}:
                 column.dtype = "bool" if kinds == {CellType.BOOL} else "int64"
             column.index = is_index_name(column.name, column.dtype, position)
-        return Table(self._columns, self._spill.rows(), cells), [self._grouped] if self._grouped else []
+        return self._columns, self._spill.rows(), [self._grouped] if self._grouped else []
 
     def _place(self, row: int, position: int | np.integer) -> str:
         name = f" ({quoted(self._columns[position].name)})" if self._named else " (counting from 1)"

@@ -12,7 +12,9 @@ import pyarrow.compute as pc
 from stretchmap_core.inputs.dataset import Dataset
 from stretchmap_core.inputs.rows import Array
 from stretchmap_core.inputs.scratch import Scratch
+from stretchmap_core.inputs.table import Table
 from stretchmap_core.inputs.tables.cells import TableBuilder
+from stretchmap_core.inputs.tables.kept import Parsed, parsed_once
 from stretchmap_core.inputs.tables.numerals import Marks, find_marks
 from stretchmap_core.inputs.tables.outline import WHITESPACE, Outline, find_outline, records
 from stretchmap_core.inputs.wording import invalid, quoted
@@ -35,6 +37,17 @@ def first_lines(path: Path) -> list[str]:
 def read_delimited(path: Path, scratch: Scratch, known: Outline | None = None) -> Dataset:
     """Parse delimited text into a table on `scratch`, with a warning for each row that is skipped or in doubt."""
     outline = known or find_outline(first_lines(path))
+
+    def column(position: int) -> Array:
+        batches = _batches(path, outline, [])
+        return np.array([cell for cells, _ in batches for cell in cells[position :: outline.width].to_pylist()], object)
+
+    columns, values, notices = parsed_once(path, outline, scratch, lambda: _parse(path, outline, scratch))
+    name = {"\t": "tsv", WHITESPACE: "text"}.get(outline.separator, "csv")
+    return Dataset(name, {}, Table(columns, values, column), notices)
+
+
+def _parse(path: Path, outline: Outline, scratch: Scratch) -> Parsed:
     notices = list(outline.notices)
 
     def marks() -> Marks:
@@ -45,10 +58,6 @@ def read_delimited(path: Path, scratch: Scratch, known: Outline | None = None) -
             message = "If the file has numbers such as 1.234, the point is read as decimal: no other number tells."
             notices.append(Notice("assumed_decimal_point", message))
         return found
-
-    def column(position: int) -> Array:
-        batches = _batches(path, outline, [])
-        return np.array([cell for cells, _ in batches for cell in cells[position :: outline.width].to_pylist()], object)
 
     names = outline.names or [str(position) for position in range(outline.width)]
     builder = TableBuilder(names, outline.names is not None, marks, scratch)
@@ -63,8 +72,8 @@ def read_delimited(path: Path, scratch: Scratch, known: Outline | None = None) -
     if last.lower().rstrip(":") in _SUMMARIES:
         message = f"The last row starts with {quoted(last)}, and is taken as a point. If it is a summary, delete it."
         notices.append(Notice("summary_row", message))
-    table, remarks = builder.finish(column)
-    return Dataset({"\t": "tsv", WHITESPACE: "text"}.get(outline.separator, "csv"), {}, table, notices + remarks)
+    columns, values, remarks = builder.finish()
+    return columns, values, notices + remarks
 
 
 def _batches(path: Path, outline: Outline, comments: list[int]) -> Iterator[tuple[pa.Array, Array]]:

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from stretchmap_core.inputs.dataset import Dataset, Unusable
 from stretchmap_core.inputs.rows import Array, DerivedRows, Rows
 from stretchmap_core.inputs.scratch import Scratch, Spill
+from stretchmap_core.inputs.table import Table
 from stretchmap_core.inputs.tables.cells import TableBuilder
 from stretchmap_core.inputs.tables.numerals import CellType, Marks, is_value, read_cell
 from stretchmap_core.inputs.wording import dimensions, invalid, listing, quoted
@@ -70,7 +71,10 @@ def read_json(path: Path, scratch: Scratch) -> Dataset:
     def column(position: int) -> Array:
         return np.array([_text(row.get(names[position])).strip() for _, row in _rows(path, [])], object)
 
-    table, remarks = builder.finish(column) if names else (None, [])
+    table, remarks = None, list[Notice]()
+    if names:
+        columns, values, remarks = builder.finish()
+        table = Table(columns, values, column)
     return Dataset("json", {name: values.finish() for name, values in lists.items()}, table, notices + remarks)
 
 

@@ -39,11 +39,11 @@ class Repair:
         return replace(found, extras={**found.extras, **findings.marks()})
 
     def matrices(
-        self, arguments: list[Tensor], outputs: Tensor, matrices: Tensor, touched: Tensor
+        self, arguments: list[Tensor], outputs: Tensor, matrices: Tensor, touched: Tensor | None
     ) -> tuple[Tensor, Findings | None]:
         """The Jacobians [points, m, d] with the limits put in, and the findings if a point was in doubt."""
         # One sum settles the usual case.
-        if not touched.any() and matrices.sum().isfinite():
+        if (touched is None or not touched.any()) and matrices.sum().isfinite():
             return matrices, None
         findings = self._examine(arguments, outputs, matrices.abs().amax((1, 2)), touched)
         if findings is not None and findings.repaired.any():

@@ -52,7 +52,7 @@ class Switches:
     of the sides. Such switches are also the ones that rounding hits by chance, since they are so many.
     """
 
-    def __init__(self, program: Program, with_plain: bool = True) -> None:
+    def __init__(self, program: Program) -> None:
         self._program = program
         moving = descendants(program.inputs[:1])
         rules = {
@@ -61,9 +61,7 @@ class Switches:
             if any(each in moving and is_real(each) for each in _operands(node)) and (rule := rule_for(node))
         }
         plain = _plain(program, rules)
-        self._switches = {
-            node: _Switch(rule, node in plain) for node, rule in rules.items() if with_plain or node not in plain
-        }
+        self._switches = {node: _Switch(rule, node in plain) for node, rule in rules.items()}
         self._resting = _resting_values(program, rules)
         self.all_plain = len(plain) == len(rules)
 

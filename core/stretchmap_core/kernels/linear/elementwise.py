@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from stretchmap_core.graph.folding import scale_and_shift
 from stretchmap_core.graph.program import Program, ancestors, computed_inputs, example, is_pointwise, packet_of
+from stretchmap_core.graph.saturation import sigmoid_slope, tanh_slope
 from stretchmap_core.kernels.compiled import activations
 from stretchmap_core.kernels.linear.general import evaluated
 from stretchmap_core.kernels.linear.steps import (
@@ -27,7 +28,8 @@ from stretchmap_core.kernels.linear.steps import (
 aten = torch.ops.aten
 
 _ALSO_ELEMENTWISE = {aten._to_copy.default, aten.masked_fill.Scalar, aten.detach.default}
-_COMPILED = {getattr(aten, name).default: getattr(activations, name) for name in "tanh sigmoid relu gelu silu".split()}
+_COMPILED = {getattr(aten, name).default: getattr(activations, name) for name in ["tanh", "sigmoid", "relu", "gelu", "silu"]}
+_SATURATING = {aten.tanh.default: (torch.tanh, tanh_slope), aten.sigmoid.default: (torch.sigmoid, sigmoid_slope)}
 
 
 def is_elementwise(node: Node) -> bool:
@@ -100,6 +102,9 @@ def _single(node: Node, operands: list[Node], context: Context) -> Step | None:
         return None
     if node.target in _COMPILED and context.compiles(like.numel()):
         return Step(operands, _activation(_COMPILED[node.target]))
+    if node.target in _SATURATING:
+        function, slope = _SATURATING[node.target]
+        return Step(operands, lambda x: Local(function(x), [diagonal(slope(x))]))
     return Step(operands, _relu) if node.target is aten.relu.default else None
 
 

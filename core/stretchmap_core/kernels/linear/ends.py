@@ -48,6 +48,11 @@ class End:
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
+def plain_ends(plan: Plan, like: Tensor) -> tuple[End, End]:
+    """The map's own input and output."""
+    return End(plan.inputs[0], None, like, False), End(plan.outputs[-1], None, like, False)
+
+
 def ends_of(plan: Plan, like: Tensor, compiles: bool) -> tuple[End, End]:
     """The first and the last. A plan with several outputs has nothing constant at its last end."""
     users = {each: node for node, step in plan.steps.items() for each in step.operands}

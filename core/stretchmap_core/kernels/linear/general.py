@@ -32,7 +32,10 @@ def general(node: Node, context: Context) -> Step:
 
     def rule(*values: Tensor) -> Local:
         with torch.enable_grad():
-            leaves = [each[0].detach().requires_grad_(own) for each, own in zip(values, moves, strict=True)]
+            # Some of torch's batching rules fail on images whose channels come last in memory.
+            leaves = [
+                each[0].contiguous().detach().requires_grad_(own) for each, own in zip(values, moves, strict=True)
+            ]
             value, touched = torch.vmap(at_one_point)(*leaves)
         slopes = [_slope(value, each) if each.requires_grad and value.requires_grad else None for each in leaves]
         return Local(value.detach()[None], slopes, touched[0] if touched else None)

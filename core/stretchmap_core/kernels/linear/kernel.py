@@ -10,7 +10,7 @@ from stretchmap_core.graph.cost import Cost, weight_count
 from stretchmap_core.graph.failures import is_beyond_torch
 from stretchmap_core.kernels.devices import MemoryBudget
 from stretchmap_core.kernels.kernel import Spectra, exact_spectra
-from stretchmap_core.kernels.linear.ends import ends_of
+from stretchmap_core.kernels.linear.ends import ends_of, plain_ends
 from stretchmap_core.kernels.linear.passes import Walk, pull, push
 from stretchmap_core.kernels.linear.plan import Plan
 
@@ -25,12 +25,18 @@ class Exact:
 
     thread_safe = True
 
-    def __init__(self, branch: Branch, budget: MemoryBudget, device: torch.device, points: int = 0) -> None:
-        """`points` is how many the whole job has. Loops are compiled only for a job that is long enough to gain."""
+    def __init__(
+        self, branch: Branch, budget: MemoryBudget, device: torch.device, points: int = 0, reduces: bool = True
+    ) -> None:
+        """`points` is how many the whole job has. Loops are compiled only for a job that is long enough to gain.
+
+        Without `reduces`, the ends are not multiplied out, so `cores` gives the Jacobians themselves.
+        """
         has_layers = len(branch.function.outputs) > 1
         self._plan = plan = Plan(branch.function, device, points, branch.input_dim if has_layers else branch.rank)
         self._compiles = plan.context.compiles(branch.input_dim * branch.output_dim)
-        self._first, self._last = ends_of(plan, torch.empty(0, dtype=branch.dtype, device=device), self._compiles)
+        like = torch.empty(0, dtype=branch.dtype, device=device)
+        self._first, self._last = ends_of(plan, like, self._compiles) if reduces else plain_ends(plan, like)
         self._inputs = branch.input_dim
         self.forward_mode = self._first.size <= self._last.size or has_layers
         cost, directions = Cost.of(branch), self._entry_size
@@ -44,35 +50,32 @@ class Exact:
             self.tile = max(1, min(self.tile, int(worth / ((1 + directions) * cost.flops))))
 
     def __call__(self, arguments: list[Tensor], indices: Tensor) -> Spectra:
-        try:
-            return self.each_output(arguments)[-1]
-        except RuntimeError as error:
-            # A few operators have a derivative in reverse mode only.
-            if not (self.forward_mode and is_beyond_torch(error)):
-                raise
-        self.forward_mode = False
         return self.each_output(arguments)[-1]
 
     def each_output(self, arguments: list[Tensor]) -> list[Spectra]:
         """The spectra at each of the program's outputs. Where it has several, one pass of tangents gives them all."""
-        walk, first, last = Walk(self._plan, arguments), self._first, self._last
-        if self.forward_mode:
-            cores = [last.leave(each).permute(1, 2, 0) for each in self._pushed(walk)]
-        else:
-            cores = [first.leave(self._pulled(walk)).transpose(0, 1)]
-        left, touched = None if last.basis is None else last.basis.T, walk.touched
+        outputs, cores, touched = self.cores(arguments)
+        left, right = None if self._last.basis is None else self._last.basis.T, self._first.basis
         return [
-            exact_spectra(
-                y,
-                core.expand(len(y), -1, -1),
-                min(self._inputs, y.shape[1]),
-                left,
-                first.basis,
-                touched,
-                self._compiles,
-            )
-            for y, core in zip(walk.outputs, cores, strict=True)
+            exact_spectra(y, core, min(self._inputs, y.shape[1]), left, right, touched, self._compiles)
+            for y, core in zip(outputs, cores, strict=True)
         ]
+
+    def cores(self, arguments: list[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
+        """For each output its values [points, m] and the middle of its Jacobians, and the points on a switch."""
+        walk = Walk(self._plan, arguments)
+        if not self.forward_mode:
+            cores = [self._first.leave(self._pulled(walk)).transpose(0, 1)]
+        else:
+            try:
+                cores = [self._last.leave(each).permute(1, 2, 0) for each in self._pushed(walk)]
+            except RuntimeError as error:
+                # A few operators have a derivative in reverse mode only.
+                if len(self._plan.outputs) > 1 or not is_beyond_torch(error):
+                    raise
+                self.forward_mode = False
+                return self.cores(arguments)
+        return walk.outputs, [each.expand(len(arguments[0]), -1, -1) for each in cores], walk.touched
 
     @property
     def _entry_size(self) -> int:

@@ -30,7 +30,7 @@ def demo(
 ) -> None:
     """Audit a bundled digit classifier, then serve until Ctrl-C."""
     require_service()
-    with private_service(data_dir, port) as client:
+    with private_service(data_dir, port, warms_up=True) as client:
         draft = Draft(DEFAULT_KIND, {"model": example.MODEL}, example.DATA)
         analysis = analyse(client, draft, "the example", timeout=None, private=True)
         raise_unless_succeeded(analysis)

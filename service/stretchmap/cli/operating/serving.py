@@ -69,23 +69,32 @@ def worker(data_dir: _DataDir = None) -> None:
 
 
 @contextmanager
-def running_service(data_dir: Path | None, host: str = "127.0.0.1", port: int = 0) -> Iterator[str]:
+def running_service(
+    data_dir: Path | None, host: str = "127.0.0.1", port: int = 0, *, warms_up: bool = False
+) -> Iterator[str]:
     """Run the API and a worker in this process, and yield the base URL. Unfinished jobs are left queued at the end.
 
     The service is private: it keeps everything in the data folder, whatever database, broker and storage are set,
     and asks for no key. It skips the test of each GPU, which takes seconds: a job that fails there reruns on the CPU.
+    `warms_up` pays only if many jobs are to come.
     """
     from stretchmap.settings import load_settings
 
     ignored = dict.fromkeys(["database_url", "broker_url", "storage_url", "api_keys"])
     settings = load_settings(data_dir).model_copy(update=ignored)
-    with _service(settings, host, port, prove_gpus=False) as url:
+    with _service(settings, host, port, prove_gpus=False, warms_up=warms_up) as url:
         yield url
 
 
 @contextmanager
 def _service(
-    settings: "Settings", host: str, port: int, *, allow_anonymous: bool = False, prove_gpus: bool = True
+    settings: "Settings",
+    host: str,
+    port: int,
+    *,
+    allow_anonymous: bool = False,
+    prove_gpus: bool = True,
+    warms_up: bool = True,
 ) -> Iterator[str]:
     from stretchmap.api.access.keyring import Keyring
     from stretchmap_worker.sandbox.sandbox import Sandbox
@@ -95,7 +104,9 @@ def _service(
         listener = stack.enter_context(_listen(host, port, loopback_only=not (keyring or allow_anonymous)))
         # Started before the imports below, so that torch loads meanwhile.
         reachable = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        sandbox = None if settings.broker_url else stack.enter_context(closing(Sandbox(settings, reachable=reachable)))
+        sandbox = None
+        if not settings.broker_url:
+            sandbox = stack.enter_context(closing(Sandbox(settings, reachable=reachable, warms_up=warms_up)))
 
         from stretchmap.api.context import Context
         from stretchmap.api.server import serving

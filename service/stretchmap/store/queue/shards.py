@@ -1,4 +1,7 @@
-"""Shards: the finished values of a range of points, which all analyses with the same work key can reuse."""
+"""Shards: the finished values of a range of points, which all analyses with the same work key can reuse.
+
+What a dataset's inspection keeps for its analyses is stored in the same way, under `kept_key`.
+"""
 
 from sqlalchemy import Connection, delete, select, update
 
