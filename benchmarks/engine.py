@@ -43,7 +43,7 @@ def product_flops(network, points, method):
     """Of the matrix products and convolutions that we run, counted on the first few points."""
     kernel, few = method.kernel(branch_of(network, points), MemoryBudget.on(CPU, ROOM_BYTES), CPU), 2
     # The counter does not know oneDNN's own operators, and the zeros of a transpose in blocks are no needed work.
-    plain = mock.patch("torch.backends.mkldnn.is_available", lambda: False)
+    plain = mock.patch("torch.backends.mkldnn.is_available", return_value=False)
     with FlopCounterMode(display=False) as counter, plain, mock.patch.object(convolutions, "_CHANNELS_AT_ONCE", 0):
         for index in range(few):
             kernel([points[index : index + 1, None]], torch.tensor([index]))

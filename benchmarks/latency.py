@@ -4,7 +4,8 @@
 
 A new audit is timed from the upload of the model and points to the finished result, plots included. Its peer is the
 script that one would write instead, as a process of its own. The command is timed as a whole process, on another
-new model, with a policy, against that service and then cold, with one of its own. A cached answer's peer is the emptiest route there is.
+new model, with a policy, against that service and then cold, with one of its own.
+A cached answer's peer is the emptiest route there is.
 """
 
 import argparse

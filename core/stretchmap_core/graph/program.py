@@ -75,6 +75,18 @@ def add_node(graph: Graph, op: str, target: Any, args: Sequence[Any], value: Any
     return node
 
 
+def appended(operator: Any, *arguments: Any, **options: Any) -> Node:
+    """Add an operator to the graph of its arguments, at that graph's place for new nodes."""
+    nodes: list[Node] = []
+    map_arg(arguments, nodes.append)
+    blanks = map_arg(arguments, lambda node: example(node) if is_constant(node) else _zeros(node))
+    return add_node(nodes[0].graph, "call_function", operator, arguments, operator(*blanks, **options), **options)
+
+
+def _zeros(node: Node) -> Tensor:
+    return torch.zeros(example(node).shape, dtype=example(node).dtype)
+
+
 def ancestors(nodes: Iterable[Node], stop: Collection[Node] = ()) -> set[Node]:
     """The nodes and all that they are computed from, going no further back than `stop`."""
     found, pending = set(), list(nodes)

@@ -39,7 +39,7 @@ class Directed:
 
 
 def top_directions(matrices: Tensor, gram: Tensor | None = None) -> Tensor:
-    """[points, m, d] -> [points, d] in float64; NaN for a matrix that is zero or not finite. `gram` is as in Spectra."""
+    """[points, m, d] -> [points, d] in float64; NaN for a zero or non-finite matrix. `gram` is as in Spectra."""
     if gram is not None and matrices.shape[2] == 2 <= matrices.shape[1]:
         a, b, _, c = gram.flatten(1).unbind(1)
         # tan 2θ = 2 G_01 / (G_00 - G_11). The quotient is 1, or NaN where it should be.

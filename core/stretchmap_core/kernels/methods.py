@@ -63,7 +63,7 @@ class Method:
         That happens at points where only the way that the function is written has a kink or a singularity. `points` is
         how many the whole job has on this branch, which decides whether compiling pays.
         """
-        top_k = self.top_k and partial(TopK, budget=budget, options=self.top_k, device=device, finite=True)
+        top_k = partial(TopK, budget=budget, options=self.top_k, device=device, finite=True) if self.top_k else None
         return Repairing(self.autograd_kernel(branch, budget, device, points), Repair(branch, budget, top_k))
 
     def autograd_kernel(self, branch: Branch, budget: MemoryBudget, device: torch.device, points: int = 0) -> Kernel:

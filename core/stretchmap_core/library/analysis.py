@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stretchmap_core.library import display
+from stretchmap_core.library.annotated_data import write_to_anndata
 from stretchmap_core.library.flat import Archive, flat_numbers, table_columns
 from stretchmap_core.measure.runtime import Output
 from stretchmap_core.report.artifacts import write_artifacts
@@ -32,6 +33,8 @@ class Analysis:
         """What the service answers to the same request, such as a `GeometryResult`."""
         self.arrays = {name.removesuffix(".npz"): dict(arrays) for name, arrays in output.arrays.items()}
         """The content of each `.npz` artifact, by its name without the suffix."""
+        self.files = dict(output.files)
+        """The content of any other artifact, by its file name, such as `flatten`'s decoder.onnx."""
         self._plots: display.Plots | Callable[[], dict[str, bytes]] = output.draw
         self._restoring = restoring
 
@@ -55,6 +58,13 @@ class Analysis:
         self._archive(name)
         return pandas.DataFrame(table_columns(name, self.arrays, self.result))
 
+    def to_anndata(self, adata: Any, key: str = "stretchmap") -> None:
+        """Write the values at each point into an AnnData whose rows are the points, under names that start with `key`.
+
+        After `distances`, `scanpy.tl.leiden(adata, neighbors_key=key)` clusters by them. See docs/latent.md.
+        """
+        write_to_anndata(adata, key, self.samples, self.arrays.get("distances"))
+
     def metrics(self, prefix: str = "", separator: str = ".") -> dict[str, float]:
         """The result's numbers, for TensorBoard, MLflow or Weights & Biases, under the names that policies use.
 
@@ -77,14 +87,15 @@ class Analysis:
         return self._plots
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Write the service's artifacts into `folder` and return them: report.html, the plots and the arrays.
+        """Write the service's artifacts into `folder` and return them: report.html, the plots, arrays and files.
 
         The folder is created if need be, and files of the same names are replaced.
         """
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         archives = {f"{name}.npz": arrays for name, arrays in self.arrays.items()}
-        return [folder / name for name in write_artifacts(folder, self.request, self.result, self.plots(), archives)]
+        names = write_artifacts(folder, self.request, self.result, self.plots(), archives, self.files)
+        return [folder / name for name in names]
 
     def save_samples(self, path: str | os.PathLike[str]) -> Path:
         """Write the per-point table that the service offers, as a `.csv` or `.parquet` file."""

@@ -181,7 +181,13 @@ class FeedBuilder:
             feeds = {feed.name: feed for _, feed in combination}
             chosen = {port.name: layout, **{feed.name: own for own, feed in combination}}
             selection = Selection(
-                port.name, chosen, request.input, request.output, pool=pool, normalize=bool(request.normalize)
+                port.name,
+                chosen,
+                request.input,
+                request.output,
+                pool=pool,
+                normalize=bool(request.normalize),
+                spread=request.metric.spread,
             )
             try:
                 if self._at_input:

@@ -14,13 +14,14 @@ from stretchmap_core.graph.sharing import SharedConstants
 from stretchmap_core.maps.assumptions import about_input, about_output, about_pooled_axis
 from stretchmap_core.maps.cut import POINT, Copies, Cut, cut
 from stretchmap_core.maps.edges import BRANCH_EDGE, on_an_edge
-from stretchmap_core.maps.ends import find_ends
+from stretchmap_core.maps.ends import End, find, find_ends
 from stretchmap_core.maps.kept_cuts import KEPT_BRANCHES, KeptCuts, Length
 from stretchmap_core.maps.model_capture import ModelRunError, capture_failure, capture_model
 from stretchmap_core.maps.padding import MASK, Padding, Tokens
 from stretchmap_core.maps.roles import is_cache, side_of
 from stretchmap_core.models.layouts import Layout, altered, stand_in
 from stretchmap_core.models.model import Model
+from stretchmap_core.outputs.gaussian import beside_its_spread
 from stretchmap_core.outputs.pooling import pooled
 from stretchmap_core.spec.errors import Notice, StretchmapError
 from stretchmap_core.spec.requests import Pool
@@ -45,6 +46,8 @@ class Selection:
     padding: Padding | None = None
     pool: Pool | None = None
     normalize: bool = False
+    spread: str | None = None
+    """For the gaussian metric: the tensor whose entries go beside those of `output`."""
 
 
 class Map:
@@ -192,6 +195,9 @@ class Map:
         assumed = list(about_input(trace, selection.fed, start)) if selection.input is None else []
         if selection.output in (None, "@logits", "@hidden"):
             assumed += about_output(trace, self.model, start, end, selection.output)
+        if selection.spread is not None:
+            spread = find(trace, self.model, selection.spread, start.node)
+            end = End(beside_its_spread(end.node, spread.node, spread.name), end.name, is_alias=True)
         tokens = self._tokens(sample)
         made = cut(trace, start, end, copies, {*sample, POINT}, selection.blank is not None, tokens)
         function, axis = made.branch.function, made.token_axes[1]

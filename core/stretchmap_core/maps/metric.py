@@ -12,8 +12,9 @@ from stretchmap_core.graph.program import example
 from stretchmap_core.maps.map import Map, Samples
 from stretchmap_core.outputs.fisher import refuse_other_than_means
 from stretchmap_core.outputs.fisher_graph import in_fisher_coordinates, is_always_in_range, is_always_positive
+from stretchmap_core.outputs.gaussian import in_own_coordinates
 from stretchmap_core.outputs.logits import are_logits, as_probabilities, class_axis
-from stretchmap_core.spec.errors import Notice
+from stretchmap_core.spec.errors import Notice, StretchmapError
 from stretchmap_core.spec.metric import Metric
 
 # Callers ask on every chunk, and tell branches apart by identity.
@@ -55,13 +56,25 @@ def in_metric(branch: Branch, metric: Metric) -> Branch:
     if metric.type == "euclidean":
         return branch
     if branch not in _made or _made[branch][0] != metric:
-        means = as_probabilities(branch.function, metric.type) if isinstance(metric, _OnLogits) else branch.function
-        _made[branch] = metric, replace(branch, function=in_fisher_coordinates(means, metric.type, metric.dispersion))
+        if metric.type == "gaussian":
+            function = in_own_coordinates(branch.function, is_log_variance=metric.std is None)
+        else:
+            means = as_probabilities(branch.function, metric.type) if isinstance(metric, _OnLogits) else branch.function
+            function = in_fisher_coordinates(means, metric.type, metric.dispersion)
+        _made[branch] = metric, replace(branch, function=function)
     return _made[branch][1]
 
 
 def refuse_outside_range(branch: Branch, arguments: list[Tensor], metric: Metric) -> None:
     """Raise if the outputs of the plain `branch` on this batch are not means of the metric's family."""
+    if metric.type == "gaussian":
+        if metric.std is not None and (least := float(_outputs(branch, arguments)[:, 1::2].nan_to_num(1).min())) <= 0:
+            raise StretchmapError(
+                "outside_metric_range",
+                f"The gaussian metric takes {metric.std!r} as standard deviations, but one is {least:.6g}. If it holds "
+                "the logarithms of the variances, name it as `log_var`.",
+            )
+        return
     if metric.type == "euclidean" or isinstance(metric, _OnLogits) or is_always_in_range(branch.function, metric.type):
         return
     outputs = _outputs(branch, arguments)

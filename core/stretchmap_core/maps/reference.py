@@ -81,7 +81,7 @@ class MapReference:
         made, trimmed, feeds = self.map.first, self.map.trimmed(sample), self.map.model_feeds(sample)
         made, mask = self.map.cut_at(sample) if made.branch.expected else made, trimmed.get(MASK)
         if (given := trimmed.get(POINT, start)) is None:
-            return self._as_output(made, self._named(made.output)(feeds)[0], mask)
+            return self._as_output(made, self._up_to(made)(feeds)[0], mask)
         whole = self._named(made.input)(feeds)[0].clone()
         own, axis = made.input_copies.first(whole), made.token_axes[0]
         if given.numel() == own.numel() or mask is None or axis is None:
@@ -89,7 +89,7 @@ class MapReference:
         else:
             shape = [-1 if at == axis else size for at, size in enumerate(own.shape)]
             own.index_copy_(axis, mask[0].nonzero()[:, 0], given.reshape(shape).to(own.dtype))
-        return self._as_output(made, self._named(made.input, made.output)(feeds | {made.input: whole})[1], mask)
+        return self._as_output(made, self._up_to(made, made.input)(feeds | {made.input: whole})[1], mask)
 
     def _saturated_logits(self, sample: Samples) -> str | None:
         """The name of the logits, if the map ends in sigmoids and all are near 0 or 1 at this point.
@@ -151,7 +151,19 @@ class MapReference:
             raise ReferenceUnavailableError(f"the file has no name for {declared.first.output}") from None
 
     def _reference(self, made: Cut) -> Reference:
-        return self._named(made.output) if self.repeatable else self._named(made.input, made.output)
+        return self._up_to(made) if self.repeatable else self._up_to(made, made.input)
+
+    def _up_to(self, made: Cut, *before: str) -> Reference:
+        """Gives the tensors `before`, and then the map's output."""
+        if (spread := self._declared.selection.spread) is None:
+            return self._named(*before, made.output)
+        apart = self._named(*before, made.output, spread)
+
+        def together(feeds: Samples) -> list[Tensor]:
+            *rest, means, spreads = apart(feeds)
+            return [*rest, torch.stack([means, spreads.expand_as(means)], -1)]
+
+        return together
 
     def _named(self, *names: str) -> Reference:
         if unnamed := [name for name in names if name.startswith("@")]:

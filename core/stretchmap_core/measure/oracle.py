@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stretchmap_core.graph.branch import Branch
-from stretchmap_core.graph.program import Instead
+from stretchmap_core.graph.program import Instead, Program
 from stretchmap_core.graph.saturation import FIRST_ORDER
 from stretchmap_core.graph.sharing import SharedConstants
 from stretchmap_core.kernels.kinks.finite import finite_slopes
@@ -27,8 +27,15 @@ class Oracle:
         self._function = branch.function.to(torch.device("cpu"), torch.float64, shared)
         self._typical_size, self._generator = typical_size, generator
 
-    def output(self, arguments: Sequence[Tensor]) -> Tensor:
-        return self._function(*_on_cpu_in_float64(arguments))[0].flatten()
+    def output(self, arguments: Sequence[Tensor], instead: Instead | None = None) -> Tensor:
+        return self._function(*_on_cpu_in_float64(arguments), instead=instead)[0].flatten()
+
+    def _as_at(self, arguments: Sequence[Tensor]) -> Instead:
+        """Keep what the graph detaches at its value for this point, so that differences see what autograd does."""
+        if not (detached := self._function.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default)):
+            return {}
+        values = Program.between(self._function.inputs, detached)(*_on_cpu_in_float64(arguments))
+        return {node: lambda _, value=value: value for node, value in zip(detached, values, strict=True)}
 
     def pull_back(self, arguments: Sequence[Tensor], cotangents: Tensor) -> Tensor:
         """Return the rows uᵀJ as [k, d] for the [k, m] cotangents u, by reverse-mode autograd."""
@@ -66,12 +73,12 @@ class Oracle:
         # It is the zeros of a point that make it need a limit, so they get their full weight.
         direction = self._direction(x, 1.0 if is_limit else 0.1)
         slope, typical = gradient @ direction.flatten(), (gradient * direction.flatten()).norm()
-        errors: list[float] = []
+        errors, fixed = list[float](), self._as_at(arguments)
         for step in _STEPS:
-            above, below = (self.output([x + side * step * direction, *held]) for side in (1, -1))
+            above, below = (self.output([x + side * step * direction, *held], fixed) for side in (1, -1))
             rise = above - below
             if is_limit:
-                inner = [self.output([x + side * step * direction, *held]) for side in (0.5, -0.5)]
+                inner = [self.output([x + side * step * direction, *held], fixed) for side in (0.5, -0.5)]
                 rise = 2 * (rise - inner[0] + inner[1])
             difference = cotangent @ rise / (2 * step)
             size = torch.maximum(typical, difference.abs())

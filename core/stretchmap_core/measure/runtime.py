@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +27,8 @@ class Output:
     """The arrays of each `.npz` artifact, by its file name."""
     draw: Callable[[], dict[str, bytes]] = dict
     """Gives each PNG plot by its file name. It is called only when the plots are wanted, since they are slow."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """The content of any other artifact, by its file name."""
 
 
 class Runtime(ABC):

@@ -23,10 +23,10 @@ def ranks(values: Floats, tie: float = 0.0) -> Floats:
 
 
 def rank_correlation(first: Floats, second: Floats, tie: float = 0.0) -> float | None:
-    """Return Spearman's correlation, or None if either array is constant. `tie` is as for `ranks`."""
+    """Return Spearman's correlation, or None for under 3 values or a constant array. `tie` is as for `ranks`."""
     a, b = (ranks(each, tie) - (len(each) + 1) / 2 for each in (first, second))
     size = math.sqrt((a @ a) * (b @ b))
-    return float(np.clip(a @ b / size, -1, 1)) if size else None
+    return float(np.clip(a @ b / size, -1, 1)) if size and len(a) >= 3 else None
 
 
 def auroc(scores: Floats, positive: NDArray[np.bool_]) -> float | None:

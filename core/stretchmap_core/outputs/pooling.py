@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from stretchmap_core.graph.layers import PRODUCTS
-from stretchmap_core.graph.program import Program, add_node, example, examples, is_constant, is_pointwise
+from stretchmap_core.graph.program import Program, appended, example, examples, is_constant, is_pointwise
 from stretchmap_core.spec.errors import StretchmapError
 from stretchmap_core.spec.requests import Pool
 
@@ -38,13 +38,13 @@ def pooled(program: Program, pool: Pool | None, axis: int | None, normalize: boo
     y = copy.outputs[0]
     with copy.graph.inserting_before(copy.graph.output_node()):
         if pool == "mean":
-            y = _apply(aten.mean.dim, y, [axis])
+            y = appended(aten.mean.dim, y, [axis])
         elif pool is not None:
             assert axis is not None
             y = _at_one_position(y, axis, 0 if pool == "first" else example(y).shape[axis] - 1)
         if normalize:
-            squares = _apply(aten.sum.default, _apply(aten.mul.Tensor, y, y))
-            y = _apply(aten.mul.Tensor, y, _apply(aten.rsqrt.default, squares))
+            squares = appended(aten.sum.default, appended(aten.mul.Tensor, y, y))
+            y = appended(aten.mul.Tensor, y, appended(aten.rsqrt.default, squares))
     return Program.between(copy.inputs, [y])
 
 
@@ -73,37 +73,27 @@ def _at_one_position(y: Node, axis: int, position: int) -> Node:
             return node
         own = example(node).shape.index(count)
         if len(node.users) > 1 or node.op != "call_function":
-            return _apply(aten.slice.Tensor, node, own, position, position + 1)
+            return appended(aten.slice.Tensor, node, own, position, position + 1)
         operands = node.all_input_nodes
         if node.target is aten.reshape.default and has_rows(operands[0]):
             shape = [*[1] * (example(node).ndim - 1), example(node).shape[-1]]
             return _like(node, [row_of(operands[0]), shape])
         if node.target in (aten.mm.default, aten.addmm.default) and is_constant(node.args[PRODUCTS[node.target][1]]):
             *bias, rows, weight = node.args
-            rows = _apply(aten.slice.Tensor, rows, 0, position, position + 1)
+            rows = appended(aten.slice.Tensor, rows, 0, position, position + 1)
             return _like(node, [*map_arg(bias, row_of), rows, weight])
         is_softmax = node.target in _ALONG_AN_AXIS and node.args[1] in (-1, example(node).ndim - 1)
         if (is_pointwise(node) or is_softmax) and all(len(examples(each)) == 1 for each in operands):
             return _like(node, map_arg(node.args, row_of))
-        return _apply(aten.slice.Tensor, node, own, position, position + 1)
+        return appended(aten.slice.Tensor, node, own, position, position + 1)
 
     if has_rows(y) and axis < example(y).ndim - 1:
-        return _apply(aten.squeeze.dim, row_of(y), axis)
-    return _apply(aten.select.int, y, axis, position)
+        return appended(aten.squeeze.dim, row_of(y), axis)
+    return appended(aten.select.int, y, axis, position)
 
 
 def _like(node: Node, arguments: Any) -> Node:
     """The node's operator on other arguments, with its names and scopes."""
-    made = _apply(node.target, *arguments, **node.kwargs)
+    made = appended(node.target, *arguments, **node.kwargs)
     made.meta = {**node.meta, "example": example(made)}
     return made
-
-
-def _apply(operator: Any, *arguments: Any, **options: Any) -> Node:
-    graph = next(each for each in arguments if isinstance(each, Node)).graph
-    blanks = map_arg(arguments, lambda node: example(node) if is_constant(node) else _zeros(node))
-    return add_node(graph, "call_function", operator, arguments, operator(*blanks, **options), **options)
-
-
-def _zeros(node: Node) -> Tensor:
-    return torch.zeros(example(node).shape, dtype=example(node).dtype)

@@ -26,18 +26,19 @@ def write_artifacts(
     result: BaseResult,
     plots: Mapping[str, bytes],
     archives: Mapping[str, Mapping[str, NDArray[Any]]],
+    files: Mapping[str, bytes],
     title: str = "",
 ) -> list[str]:
-    """Write the PNG plots, the .npz archives and `report.html` with `title` in it, and return their names."""
+    """Write the plots, archives, other `files` and `report.html` with `title` in it, and return their names."""
     for name, arrays in archives.items():
         # Uncompressed, so that the service can read one page of an array by byte ranges.
         np.savez(folder / name, allow_pickle=False, **arrays)
-    for name, picture in plots.items():
-        (folder / name).write_bytes(picture)
+    for name, content in {**plots, **files}.items():
+        (folder / name).write_bytes(content)
     report = Report(request, result, {name: embedded(picture) for name, picture in plots.items()}, _VERSIONS, title)
     texts = {"report.html": render_report(report)}
     if report.request_text.is_cut:
         texts["request.json"] = report.request_text.whole
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
-    return [*texts, *plots, *archives]
+    return [*texts, *plots, *archives, *files]

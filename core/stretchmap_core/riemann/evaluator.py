@@ -1,6 +1,7 @@
 """Evaluates and differentiates a map at any input, in batches that fit the memory. Paths are measured with it."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,12 +13,16 @@ from stretchmap_core.kernels.devices import MemoryBudget
 from stretchmap_core.kernels.kinks.repair import Repair
 from stretchmap_core.kernels.kinks.switches import Switches
 from stretchmap_core.kernels.linear.kernel import Exact
+from stretchmap_core.kernels.methods import Method
 from stretchmap_core.kernels.tangents import along_twice
+from stretchmap_core.riemann.rulers import Ruler
 
 # [points, d] -> each branch that some of them take, their positions, and the tensors held fixed for them.
 Split = Callable[[Tensor], Iterable[tuple[Branch, Tensor, list[Tensor]]]]
 # A branch's batched arguments -> Jᵀ as [points, d, m].
 _Columns = Callable[[list[Tensor]], Tensor]
+# On a CPU, values are found for as many points as stay in the caches, but enough to pay for reading the weights.
+_CACHED_BYTES, _FEWEST_ROWS = 8 << 20, 256
 
 
 def holding(branch: Branch, held: list[Tensor]) -> Split:
@@ -25,20 +30,34 @@ def holding(branch: Branch, held: list[Tensor]) -> Split:
     return lambda x: [(branch, torch.arange(len(x)), [each.expand(len(x), *each.shape) for each in held])]
 
 
+class Equations(NamedTuple):
+    """The block-tridiagonal Gauss-Newton equations for the inner nodes of paths. `relaxation` derives them."""
+
+    diagonal: Tensor
+    upper: Tensor
+    gradient: Tensor
+    jacobians: Tensor
+    bends: Tensor
+
+
 class MapEvaluator:
-    """The map as a function from R^d to R^m, in coordinates in which the output's metric is Euclidean.
+    """The map as a function from R^d to R^m, with the `ruler` that measures distances between its values.
 
     Points and values are float64 tensors on the CPU. Distances are differences of nearby values, which float32 would
     round away, so the map itself always runs in float64. Only `jacobians` runs in the branch's own precision.
     """
 
-    def __init__(self, split: Split, first: Branch, device: torch.device, budget: MemoryBudget) -> None:
+    def __init__(
+        self, split: Split, first: Branch, device: torch.device, budget: MemoryBudget, ruler: Ruler | None = None
+    ) -> None:
         self.input_dim, self.output_dim, self.dtype = first.input_dim, first.output_dim, first.dtype
-        self.budget = budget
+        self.budget, self.ruler, self.jacobian_flops = budget, ruler or Ruler(), Method().flops(first)
         self._split, self._device = split, device
         self._widened: dict[Branch, Branch] = {}
         self._kernels: dict[Branch, _Columns] = {}
-        self._values_at_once = max(4, budget.tile(4 * Cost.of(first).direction_bytes))
+        self.has_creases, width = Switches(first.function).has_creases, 4 * Cost.of(first).direction_bytes
+        cached = max(_FEWEST_ROWS, _CACHED_BYTES // width) if device.type == "cpu" else budget.tile(width)
+        self._values_at_once = max(4, min(cached, budget.tile(width)))
         self._jacobians_at_once = Exact(first, budget, device, reduces=False).tile
 
     def values(self, x: Tensor) -> Tensor:
@@ -48,6 +67,18 @@ class MapEvaluator:
         for branch, positions, arguments in self._chunks(rows, self._values_at_once, wide=True):
             found[positions] = torch.vmap(branch.function)(*arguments)[0].reshape(len(positions), -1).cpu()
         return found.reshape(*x.shape[:-1], -1)
+
+    def squares(self, a: Tensor, b: Tensor) -> Tensor:
+        """The squared distances between nearby `values`."""
+        return self.ruler.squares(a, b)
+
+    def equations(self, nodes: Tensor, values: Tensor) -> Equations:
+        """For paths with [paths, N + 1, d] nodes, and their `values`. The three blocks are on the CPU."""
+        jacobians, inner, towards = self.jacobians(nodes[:, 1:-1]), values[:, 1:-1], self.ruler.towards
+        bends = -(towards(inner, values[:, :-2]) + towards(inner, values[:, 2:]))[..., None].to(jacobians.device)
+        before = self.ruler.carried(jacobians[:, :-1], inner[:, :-1], inner[:, 1:])
+        blocks = 2 * (jacobians.mT @ jacobians), -(before.mT @ jacobians[:, 1:]), jacobians.mT @ bends
+        return Equations(blocks[0].cpu(), blocks[1].cpu(), blocks[2].cpu(), jacobians, bends)
 
     def chords(self, x: Tensor) -> Tensor:
         """[paths, n + 1, d] -> [paths, n]: the distances between the values at successive points."""
@@ -59,8 +90,8 @@ class MapEvaluator:
         near, far = rows.new_zeros(2, len(rows))
         for at in range(0, len(rows) - 1, step):
             values = self.values(rows[at : at + step + 2])
-            near[at : at + len(values) - 1] = (values[1:] - values[:-1]).norm(dim=1)
-            far[at : at + len(values) - 2] = (values[2:] - values[:-2]).norm(dim=1)
+            near[at : at + len(values) - 1] = self.squares(values[:-1], values[1:]).sqrt()
+            far[at : at + len(values) - 2] = self.squares(values[:-2], values[2:]).sqrt()
         return near.reshape(x.shape[:2])[:, :-1], far.reshape(x.shape[:2])[:, :-2:2]
 
     def jacobians(self, x: Tensor, wide: bool = False) -> Tensor:

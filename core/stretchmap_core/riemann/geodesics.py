@@ -85,7 +85,7 @@ def shortest_paths(
     lines, everything = polylines(ends), list(range(len(ends)))
     start(lines, everything, straight, FIRST_SEGMENTS)
     if routed := [pair for pair, route in enumerate(routes) if route is not None]:
-        curves = _through([end if route is None else route for end, route in zip(ends, routes, strict=True)])
+        curves = through([end if route is None else route for end, route in zip(ends, routes, strict=True)])
         start(curves, routed, measure(evaluator, curves, torch.arange(len(ends))), _ROUTE_SEGMENTS)
     # A coarse grid may have led these astray.
     astray = [pair for pair, path in enumerate(found) if _is_astray(path, straight[pair])]
@@ -140,7 +140,7 @@ def _first_velocities(evaluator: MapEvaluator, nodes: Tensor) -> Tensor:
     The image of a geodesic bends only away from the map's image, so the chord's tangential part is its heading.
     """
     jacobians = evaluator.jacobians(nodes[:, 0], wide=True).cpu()
-    first_chords = evaluator.values(nodes[:, :2]).diff(dim=1).mT
+    first_chords = evaluator.ruler.towards(*evaluator.values(nodes[:, :2]).unbind(1))[..., None]
     directions: Tensor = torch.linalg.lstsq(jacobians, first_chords, driver="gels").solution
     fine, coarse = (each.sum(1) for each in evaluator.chords_twice(nodes))
     lengths = fine + (fine - coarse) / 3
@@ -188,7 +188,9 @@ def halved(evaluator: MapEvaluator, nodes: Tensor) -> tuple[Tensor, Tensor]:
     return smooth, cubics.where(smooth[:, None, None], lines)
 
 
-def _through(corners: Sequence[Tensor]) -> Curves:
+def through(corners: Sequence[Tensor]) -> Curves:
+    """Return the curves that run straight between their [n, d] corners."""
+
     def at(chosen: Tensor, times: Tensor) -> Tensor:
         pairs = zip(chosen.tolist(), times, strict=True)
         return torch.cat([polylines(corners[each][None])(torch.arange(1), own[None]) for each, own in pairs])

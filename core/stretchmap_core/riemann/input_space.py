@@ -18,6 +18,8 @@ from stretchmap_core.maps.metric import in_metric, refuse_outside_range
 from stretchmap_core.measure.loading import MapWithPoints, load_map
 from stretchmap_core.measure.runtime import Runtime
 from stretchmap_core.riemann.evaluator import MapEvaluator, Split, holding
+from stretchmap_core.riemann.rulers import ruler_for
+from stretchmap_core.spec.arrays import Floats
 from stretchmap_core.spec.errors import Notice, StretchmapError
 from stretchmap_core.spec.points import ValuePoints
 from stretchmap_core.spec.requests import MapRequest
@@ -67,15 +69,33 @@ class InputSpace:
         def in_its_metric(points: Tensor) -> Iterator[tuple[Branch, Tensor, list[Tensor]]]:
             return ((in_metric(taken, metric), positions, held) for taken, positions, held in split(points))
 
-        evaluator = MapEvaluator(in_its_metric, in_metric(branch, metric), mapped.device, budget)
+        evaluator = MapEvaluator(in_its_metric, in_metric(branch, metric), mapped.device, budget, ruler_for(metric))
         return cls(loaded, split, evaluator, MapEvaluator(split, branch, mapped.device, budget))
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        return tuple(example(self.loaded.map.first.branch.function.outputs[0]).shape)
+        """That of what `decoded` gives, before it is flattened."""
+        shape = tuple(example(self.loaded.map.first.branch.function.outputs[0]).shape)
+        return shape[:-1] if self.loaded.map.selection.spread else shape
+
+    def decoded(self, points: Floats) -> Floats:
+        """[..., d] -> [..., k]: the model's outputs, without the gaussian metric's spread. NaN stays NaN."""
+        found = np.full((*points.shape[:-1], self.plain.output_dim), np.nan)
+        if (finite := np.isfinite(points).all(-1)).any():
+            found[finite] = self.plain.values(torch.from_numpy(points[finite])).numpy()
+        return found[..., ::2] if self.loaded.map.selection.spread else found
 
     def refuse_unusable(self, points: Tensor, what: str) -> None:
         """Raise unless the map has a finite value, in the metric's range, at each of the [paths, k, d] points."""
+        if len(lost := (~self.is_usable(points, what)).nonzero()):
+            raise StretchmapError(
+                "not_differentiable",
+                f"The map's output is NaN or infinite at the {what} of path {int(lost[0])}. Choose points at which the "
+                "model is defined.",
+            )
+
+    def is_usable(self, points: Tensor, what: str) -> Tensor:
+        """[paths]: whether the map is finite at all of a path's [paths, k, d] points. Any other fault raises."""
         mapped, d = self.loaded.map, self.evaluator.input_dim
         if "quantized" in mapped.notices:
             raise StretchmapError(
@@ -99,12 +119,7 @@ class InputSpace:
                 x = rows[positions.cpu()].reshape(len(positions), *shape).to(mapped.device, mapped.dtype)
                 refuse_outside_range(branch, [x, *held], self.loaded.request.metric)
             finite.append(self.evaluator.values(chunk).isfinite().flatten(1).all(1))
-        if len(lost := (~torch.cat(finite)).nonzero()):
-            raise StretchmapError(
-                "not_differentiable",
-                f"The map's output is NaN or infinite at the {what} of path {int(lost[0])}. Choose points at which the "
-                "model is defined.",
-            )
+        return torch.cat(finite)
 
     def has_full_rank(self, points: Tensor) -> Tensor:
         """Tell for each of the [points, d] whether the metric G is regular, by the noise floor of the precision."""

@@ -26,9 +26,20 @@ def distances_to_nearest(points: Tensor, reference: Tensor) -> Tensor:
     halves = centred.square().sum(1) / 2
     # The product only picks the neighbour. Its distance is taken directly, so that 0 comes out as 0.
     blocks = (rows - centre).split(max(1, _BLOCK_ELEMENTS // len(reference)))
-    nearest = torch.cat([torch.addmm(halves, block, centred.T, alpha=-1).argmin(1) for block in blocks])
-    distances: Tensor = (rows - reference[nearest]).norm(dim=1)
+    closest = torch.cat([torch.addmm(halves, block, centred.T, alpha=-1).argmin(1) for block in blocks])
+    distances: Tensor = (rows - reference[closest]).norm(dim=1)
     return distances.reshape(points.shape[:-1])
+
+
+def nearest(points: Tensor, count: int) -> Tensor:
+    """[n, count]: the positions of the others that are nearest to each of the [n, d] points, the nearest first."""
+    centred = points - points.mean(0)
+    halves, found = centred.square().sum(1) / 2, []
+    for rows in torch.arange(len(points)).split(max(1, _BLOCK_ELEMENTS // len(points))):
+        apart = torch.addmm(halves, centred[rows], centred.T, alpha=-1)
+        apart[torch.arange(len(rows)), rows] = torch.inf
+        found.append(apart.topk(count, largest=False).indices)
+    return torch.cat(found)
 
 
 def reach_of(reference: Tensor) -> float:

@@ -1,30 +1,33 @@
 """The metric over a plane, as PNG bytes."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.collections import EllipseCollection
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from stretchmap_core.report.style import png
-from stretchmap_core.riemann.planes import MetricField
+from stretchmap_core.riemann.planes import MetricField, View
 from stretchmap_core.spec.arrays import Floats
 
-_ELLIPSES_ALONG = 9
+_ELLIPSES_ALONG, _SHOWN_POINTS = 9, 4000
 INK = "#1c2330"
 # Differences this small are rounding, and should not look like a landscape.
 _LEAST_RANGE = 0.01
 
 
-def plot_metric_ellipses(field: MetricField, points: Floats, name: str, note: str) -> bytes:
+def plot_metric_ellipses(field: MetricField, points: Floats, view: View, note: str, span: float = 0.0) -> bytes:
     """Draw ellipses over the metric's log volume. Each holds the steps that move the output equally far.
 
-    `name` is that of the map's input, and `note` goes under the title.
+    `note` goes under the title, and the colours cover a range of at least `span`.
     """
-    axes = plane_axes(_noted("Equal steps of the output: narrow where the map stretches", note), input_labels(name))
-    shade(axes, field, field.log_volume(), "log volume, ½ ln det G", "YlGnBu", strongest=0.65)
+    axes = plane_axes(_noted("Equal steps of the output: narrow where the map stretches", note), view.labels)
+    shade(axes, field, field.log_volume(), "log volume, ½ ln det G", "YlGnBu", 0.65, span)
     scatter(axes, points)
     values, vectors = field.eigen()
     count = len(field.across)
@@ -46,13 +49,13 @@ def plot_metric_ellipses(field: MetricField, points: Floats, name: str, note: st
         ellipses.set_linestyle([(0, (2.5, 1.5)) if each < 1 else "-" for each in shrink[:, 0]])
         axes.add_collection(ellipses, autolim=False)
         if (shrink < 1).any():
-            axes.set_xlabel(f"{name}[0]      (dashed: drawn smaller than it is)")
+            axes.set_xlabel(f"{view.labels[0]}      (dashed: drawn smaller than it is)")
     return png(axes)
 
 
-def plot_flattening_loss(field: MetricField, alpha: float, points: Floats, name: str, note: str) -> bytes:
+def plot_flattening_loss(field: MetricField, alpha: float, points: Floats, view: View, note: str) -> bytes:
     """Draw how far the metric is from `alpha` times the identity, over the plane."""
-    axes = plane_axes(_noted("Where the metric is far from flat", note), input_labels(name))
+    axes = plane_axes(_noted("Where the metric is far from flat", note), view.labels)
     # Under the square of the noise floor, the loss is rounding.
     with np.errstate(all="ignore"):
         losses = np.log10(np.maximum(field.flattening_loss(alpha) / (2 * alpha * alpha), (100 * field.floor) ** 2))
@@ -73,13 +76,15 @@ def plane_axes(title: str, labels: tuple[str, str]) -> Axes:
     return axes
 
 
-def shade(axes: Axes, field: MetricField, values: Floats, label: str, colours: str, strongest: float) -> None:
+def shade(
+    axes: Axes, field: MetricField, values: Floats, label: str, colours: str, strongest: float, span: float = 0.0
+) -> None:
     """Fill the plane with [up, across] values. The colours stay light, since lines go on top."""
     axes.set(xlim=field.across[[0, -1]], ylim=field.up[[0, -1]])
     if not (finite := np.isfinite(values)).any():
         return
     low, high = np.quantile(values[finite], [0.005, 1])
-    margin = max(0, _LEAST_RANGE - (high - low)) / 2
+    margin = max(0, max(_LEAST_RANGE, span) - (high - low)) / 2
     half_x, half_y = (np.diff(each[:2])[0] / 2 for each in (field.across, field.up))
     image = axes.imshow(
         np.where(finite, values, np.nan),
@@ -92,17 +97,30 @@ def shade(axes: Axes, field: MetricField, values: Floats, label: str, colours: s
         interpolation_stage="data",
     )
     axes.set(xlim=field.across[[0, -1]], ylim=field.up[[0, -1]])
+    _colour_bar(axes, image, label)
+
+
+def coloured_points(points: Floats, values: Floats, title: str, view: View, label: str, signed: bool = False) -> Axes:
+    """Draw some of the [n, d] points in the colours of their values. `signed` ones are white at 0."""
+    axes, known = plane_axes(title, view.labels), np.flatnonzero(np.isfinite(values))
+    rows = known[:: 1 + len(known) // _SHOWN_POINTS]
+    most = float(np.quantile(np.abs(values[rows]), 0.95)) if signed else 0
+    scale: dict[str, Any] = {"cmap": "coolwarm", "vmin": -most, "vmax": most} if most else {"cmap": "viridis"}
+    across, up = view.project(points[rows]).T
+    dots = axes.scatter(across, up, c=values[rows], s=9 if len(rows) > 200 else 40, linewidths=0, **scale)
+    axes.set_adjustable("datalim")
+    _colour_bar(axes, dots, label)
+    return axes
+
+
+def _colour_bar(axes: Axes, colours: ScalarMappable, label: str) -> None:
     bar = axes.figure.add_axes((0.845, 0.11, 0.025, 0.79))
-    axes.figure.colorbar(image, cax=bar, label=label, ticks=MaxNLocator(5), format="{x:.4g}")
+    axes.figure.colorbar(colours, cax=bar, label=label, ticks=MaxNLocator(5), format="{x:.4g}")
 
 
 def scatter(axes: Axes, points: Floats) -> None:
     style = {"markersize": 2.2, "markeredgewidth": 0, "alpha": 0.35 if len(points) > 100 else 0.8}
     axes.plot(*points.T, "o", color=INK, scalex=False, scaley=False, **style)  # type: ignore[arg-type]
-
-
-def input_labels(name: str) -> tuple[str, str]:
-    return f"{name}[0]", f"{name}[1]"
 
 
 def _noted(title: str, note: str) -> str:

@@ -4,9 +4,12 @@ Half the gradient at a node is g_k = J_kᵀ b_k, with the bend b_k = 2 y_k - y_(
 has 2 J_kᵀJ_k on its diagonal and -J_kᵀJ_(k+1) beside it. What it leaves out of the Hessian, b_k · f''(x_k), is all
 that holds a path back along latents that the decoder nearly ignores. So that term is learnt from successive
 Jacobians, by symmetric rank-one updates, and used whenever it predicted the last step better.
+
+On a ReLU's crease the gradient jumps, and does not vanish on either side even for the shortest path. What vanishes is
+a mixture of the two sides. So where a node has just crossed, the least mixture with its earlier Jacobians is used.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,6 +23,8 @@ FIRST_DAMPING = 0.03
 _LEAST_DAMPING = 1e-11
 _DAMPING_AFTER_FAILURE = 1e-4
 _TRIES = 8
+# Earlier Jacobians count as those of a crease's other side while a node is within this share of a segment of them.
+_NEAR_A_CREASE = 0.25
 # A step has met a kink if it gains less than this share of the energy, and far less than the residual promised.
 _LEAST_GAIN, _SHARE_OF_PROMISE = 1e-6, 1e-2
 
@@ -51,8 +56,9 @@ def bytes_per_path(inputs: int, outputs: int, segments: int) -> int:
     return 8 * segments * (3 * outputs * inputs + 4 * outputs + 16 * inputs**2)
 
 
-def _energy(values: Tensor) -> Tensor:
-    return values.diff(dim=1).square().sum((1, 2))
+def energy(evaluator: MapEvaluator, values: Tensor) -> Tensor:
+    """E of each path, from the [paths, N + 1, m] values at its nodes."""
+    return evaluator.squares(values[:, :-1], values[:, 1:]).sum(1)
 
 
 @dataclass(frozen=True)
@@ -82,26 +88,32 @@ class _Relaxation:
         self._evaluator, self._nodes, self._damping = evaluator, nodes.clone(), damping.clone()
         self._values = evaluator.values(nodes)
         self._second, self._last_step = nodes.new_zeros(count, inner, d, d), nodes.new_zeros(count, inner, d, 1)
+        self._drift = nodes.new_zeros(count, inner, 1, 1)
         self._uses_second, self._stalled = torch.zeros(2, count, dtype=torch.bool)
 
     def run(self, aim: float, most_steps: int) -> tuple[Tensor, ...]:
         active, previous = torch.arange(len(self._nodes)), None
         residuals, iterations = self._nodes.new_empty(len(active)), torch.zeros_like(active)
         for taken in range(most_steps + 1):
-            jacobians, values = self._evaluator.jacobians(self._nodes[active, 1:-1]), self._values[active]
-            bends = -values.diff(n=2, dim=1)[..., None].to(jacobians.device)
-            blocks = 2 * (jacobians.mT @ jacobians), -(jacobians[:, :-1].mT @ jacobians[:, 1:]), jacobians.mT @ bends
-            system, rows = _System(*(each.cpu() for each in blocks)), torch.arange(len(active))
+            values = self._values[active]
+            *blocks, jacobians, bends = self._evaluator.equations(self._nodes[active], values)
+            system, rows = _System(*blocks), torch.arange(len(active))
             if previous is not None:
-                self._learn(active, system.gradient - (previous.mT @ bends).cpu())
+                change = ((jacobians - previous).mT @ bends).cpu()
+                self._learn(active, change)
+                if self._evaluator.has_creases:
+                    share = self._share_of_other_side(active, system, change)
+                    system = replace(system, gradient=system.gradient - share * change)
+                    jacobians = jacobians.lerp(previous, share.to(previous.device))
             decrement = _dot(system.step(rows, _LEAST_DAMPING), system.gradient).abs()
-            residuals[active] = (decrement / _energy(values)).where(decrement != 0, 0).sqrt()
+            residuals[active] = (decrement / energy(self._evaluator, values)).where(decrement != 0, 0).sqrt()
             rows = rows[(residuals[active] > aim) & ~self._stalled[active]]
             if taken == most_steps or not len(rows := self._advance(system, active, rows, decrement)):
                 break
             active, previous = active[rows], jacobians[rows]
             iterations[active] += 1
-        return self._nodes, residuals, iterations, self._damping, self._values.diff(dim=1).norm(dim=2).sum(1)
+        chords = self._evaluator.squares(self._values[:, :-1], self._values[:, 1:]).sqrt()
+        return self._nodes, residuals, iterations, self._damping, chords.sum(1)
 
     def _learn(self, paths: Tensor, change: Tensor) -> None:
         step = self._last_step[paths]
@@ -109,6 +121,16 @@ class _Relaxation:
         along = miss.mT @ step
         is_stable = along.abs() > 1e-2 * miss.norm(dim=2, keepdim=True) * step.norm(dim=2, keepdim=True)
         self._second[paths] += (miss * miss.mT / along).where(is_stable, 0)
+
+    def _share_of_other_side(self, paths: Tensor, system: _System, change: Tensor) -> Tensor:
+        """For each node, the weight of its earlier Jacobians that makes its gradient least: [paths, N - 1, 1, 1]."""
+        step, chords = self._last_step[paths], self._nodes[paths, :-1] - self._nodes[paths, 1:]
+        moved, chord = ((each.mT @ system.diagonal @ each).sqrt() for each in (step, chords[:, 1:, :, None]))
+        drift, scaled = self._drift[paths] + moved, torch.linalg.solve_ex(system.diagonal, change)[0]
+        share: Tensor = (scaled.mT @ system.gradient / (scaled.mT @ change)).nan_to_num(0).clamp(0, 1)
+        share = share.where(drift <= _NEAR_A_CREASE * chord, 0)
+        self._drift[paths] = drift * share
+        return share
 
     def _advance(self, system: _System, active: Tensor, rows: Tensor, promised: Tensor) -> Tensor:
         """Try steps, with more damping after each failure. Returns the rows that moved."""
@@ -120,10 +142,10 @@ class _Relaxation:
             second, uses_second, damping = self._second[paths], self._uses_second[paths], self._damping[paths]
             step = system.step(rows, damping, second * uses_second[:, None, None, None]).nan_to_num(0, 0, 0)
             nodes, values = self._nodes[paths], self._values[paths]
-            before = _energy(values)
+            before = energy(self._evaluator, values)
             nodes[:, 1:-1] += step[..., 0]
             values[:, 1:-1] = self._evaluator.values(nodes[:, 1:-1])
-            gain = before - _energy(values)
+            gain = before - energy(self._evaluator, values)
             plain = system.predicted_gain(rows, step)
             learnt = plain - _dot(step, second @ step)
             ratio, gained = gain / learnt.where(uses_second, plain), gain > 0

@@ -9,6 +9,8 @@ from torch import Tensor
 from stretchmap_core.inputs.wording import first_few
 from stretchmap_core.spec.errors import Notice
 
+_MOST_SHOWN = 8
+
 
 def warn_of_paths(code: str, affected: Sequence[bool], message: str) -> list[Notice]:
     """Return a warning if any path is `affected`. `message` has `{paths}` where their numbers are to go."""
@@ -16,6 +18,11 @@ def warn_of_paths(code: str, affected: Sequence[bool], message: str) -> list[Not
         return []
     listed = first_few([str(row) for row in rows])
     return [Notice(code, message.format(paths=f"path{'s' * (len(rows) > 1)} {listed}"))]
+
+
+def as_place(point: Sequence[float]) -> str:
+    """A point for a sentence: (1.2, -0.5)."""
+    return f"({', '.join(f'{each:.4g}' for each in point[:_MOST_SHOWN])}{', …' * (len(point) > _MOST_SHOWN)})"
 
 
 def rounded_points(points: Tensor) -> list[list[float]]:

@@ -152,12 +152,12 @@ def _carry(evaluator: MapEvaluator, states: Tensor, steps: int) -> list[Shot | N
     """
     x, v = states.unbind(1)
     basis, factor = batched.qr(evaluator.jacobians(x, wide=True))
-    carried, track = factor @ v[..., None].to(factor.device), [states]
+    carried, track, place = factor @ v[..., None].to(factor.device), [states], x
     speeds = carried.norm(dim=(1, 2)).tolist()
     for _ in range(steps):
-        next_basis, factor = batched.qr(evaluator.jacobians(x + v / (2 * steps), wide=True))
-        left, _, right = torch.linalg.svd((next_basis.mT @ basis).nan_to_num(0, 0, 0))
-        basis, carried = next_basis, left @ right @ carried
+        before, place = (place, basis), x + v / (2 * steps)
+        basis, factor = batched.qr(evaluator.jacobians(place, wide=True))
+        carried = rotations(evaluator, before, (place, basis)) @ carried
         v = torch.linalg.solve_triangular(factor, carried, upper=True)[..., 0].cpu()
         x = x + v / steps
         track.append(torch.stack([x, v], 1))
@@ -165,6 +165,16 @@ def _carry(evaluator: MapEvaluator, states: Tensor, steps: int) -> list[Shot | N
     return [
         Shot(times, own, speed, 0) if own.isfinite().all() else None for own, speed in zip(tracks, speeds, strict=True)
     ]
+
+
+def rotations(evaluator: MapEvaluator, before: tuple[Tensor, Tensor], after: tuple[Tensor, Tensor]) -> Tensor:
+    """The smallest [n, d, d] rotations between tangent spaces. Each is given by [n, d] points and [n, m, d] bases."""
+    basis = before[1]
+    if evaluator.ruler.is_curved:
+        basis = evaluator.ruler.carried(basis, evaluator.values(before[0]), evaluator.values(after[0]))
+    left, _, right = torch.linalg.svd((after[1].mT @ basis).nan_to_num(0, 0, 0))
+    turns: Tensor = left @ right
+    return turns
 
 
 def _confirmed(evaluator: MapEvaluator, shots: Sequence[Shot | None]) -> list[Shot | None]:

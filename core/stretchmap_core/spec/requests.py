@@ -136,6 +136,12 @@ class MapChoice(BaseRequest):
     seed: Annotated[int, MayDiffer()] = Field(0, ge=0, lt=2**63)
     """Fixes everything random: `normal` points, probes and subsamples."""
 
+    @model_validator(mode="after")
+    def _spread_stays_beside_its_mean(self) -> Self:
+        if self.metric.spread and (self.pool not in (None, "none") or self.normalize or getattr(self, "steps", None)):
+            raise ValueError("the gaussian metric takes the output as it is: leave out `pool`, `normalize` and `steps`")
+        return self
+
 
 class MapRequest(MapChoice, _OneModel):
     """One model, and the options that choose a map out of it."""

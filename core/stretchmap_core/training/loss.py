@@ -74,6 +74,8 @@ def _parsed(
         fault = error.errors()[0]
         where = ".".join(["metric", *map(str, fault["loc"][:1])])
         raise StretchmapError("invalid_request", f"{where}: {fault['msg'].removeprefix('Value error, ')}.") from None
+    if parsed.type == "gaussian":
+        raise StretchmapError("invalid_request", "metric: this loss takes a decoder's means alone, so not gaussian.")
     return None if parsed.type == "euclidean" else parsed.type, parsed.dispersion if learnt is None else learnt
 
 

@@ -1,6 +1,6 @@
 """The methods that run an analysis: each uploads, submits and waits."""
 
-# Naming Succeeded[...] builds a schema. Six of them at import would slow every command down.
+# Naming Succeeded[...] builds a schema. All of them at import would slow every command down.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,10 @@ from stretchmap.client.options import (
     AuditOptions,
     DepthProfileOptions,
     DiffOptions,
+    DistancesOptions,
     ExpMapOptions,
+    FlattenOptions,
+    FrechetMeanOptions,
     GainSweepOptions,
     GeodesicOptions,
     LinearNetworkGeodesicOptions,
@@ -27,7 +30,10 @@ from stretchmap.client.routes import Routes
 from stretchmap.client.running import check, finish, start
 from stretchmap_core.kinds.depth_profile.spec import DepthProfileResult
 from stretchmap_core.kinds.diff.spec import DiffResult
+from stretchmap_core.kinds.distances.spec import DistancesResult
 from stretchmap_core.kinds.exp_map.spec import ExpMapResult
+from stretchmap_core.kinds.flatten.spec import FlattenResult
+from stretchmap_core.kinds.frechet_mean.spec import FrechetMeanResult
 from stretchmap_core.kinds.gain_sweep.spec import GainSweepResult
 from stretchmap_core.kinds.geodesic.spec import GeodesicResult
 from stretchmap_core.kinds.geometry.spec import GeometryResult
@@ -101,6 +107,24 @@ class Client(Routes):
     ) -> Succeeded[GeodesicResult]:
         """Straight lines against shortest paths, between `pairs` or between pairs drawn from `data`."""
         return self._run(Succeeded[GeodesicResult], "geodesic", {"model": model, **options}, data)
+
+    def distances(
+        self, model: ModelSource, data: Data | None = None, **options: Unpack[DistancesOptions]
+    ) -> Succeeded[DistancesResult]:
+        """The length of the shortest path between every two of the latent points in `data`."""
+        return self._run(Succeeded[DistancesResult], "distances", {"model": model, **options}, data)
+
+    def frechet_mean(
+        self, model: ModelSource, data: Data | None = None, **options: Unpack[FrechetMeanOptions]
+    ) -> Succeeded[FrechetMeanResult]:
+        """The place from which the latent points in `data` are least far, along shortest paths."""
+        return self._run(Succeeded[FrechetMeanResult], "frechet_mean", {"model": model, **options}, data)
+
+    def flatten(
+        self, model: ModelSource, data: Data | None = None, **options: Unpack[FlattenOptions]
+    ) -> Succeeded[FlattenResult]:
+        """The decoder in coordinates that are nearly flat among the latent points in `data`. Its artifacts hold it."""
+        return self._run(Succeeded[FlattenResult], "flatten", {"model": model, **options}, data)
 
     def exp_map(
         self, model: ModelSource, starts: ArrayLike, velocities: ArrayLike, **options: Unpack[ExpMapOptions]

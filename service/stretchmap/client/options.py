@@ -70,6 +70,7 @@ class AuditOptions(DepthProfileOptions, total=False):
     null_draws: int | None
     ridge_quantile: float | None
     matrices: Sequence[MatrixName] | None
+    curvature: bool | None
 
 
 class GainSweepOptions(DepthProfileOptions, total=False):
@@ -103,7 +104,28 @@ class RobustnessOptions(PointOptions, total=False):
     groups: str | int | None
 
 
-class GeodesicOptions(PointOptions, total=False):
+class FlattenOptions(PointOptions, total=False):
+    """The options of `Client.flatten`."""
+
+    labels: str | int | None
+    iterations: int | None
+
+
+class FrechetMeanOptions(PointOptions, total=False):
+    """The options of `Client.frechet_mean`."""
+
+    labels: str | int | None
+    stay_on_data: bool | None
+
+
+class DistancesOptions(FrechetMeanOptions, total=False):
+    """The options of `Client.distances`."""
+
+    method: Literal["auto", "exact", "graph"] | None
+    neighbours: int | None
+
+
+class GeodesicOptions(FrechetMeanOptions, total=False):
     """The options of `Client.geodesic`."""
 
     pairs: ArrayLike | None
@@ -114,10 +136,12 @@ class GeodesicOptions(PointOptions, total=False):
 class ExpMapOptions(MapOptions, total=False):
     """The options of `Client.exp_map`."""
 
+    transport: ArrayLike | None
     samples: int | None
 
 
 class LinearNetworkGeodesicOptions(RunOptions, total=False):
     """The options of `Client.linear_network_geodesic`."""
 
+    via: Sequence[Any] | None
     samples: int | None

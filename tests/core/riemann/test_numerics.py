@@ -11,7 +11,7 @@ from stretchmap_core.kernels.devices import MemoryBudget
 from stretchmap_core.riemann.curves import great_circles, measure, polylines, uniform
 from stretchmap_core.riemann.geodesics import shortest_paths
 from stretchmap_core.riemann.neighbours import NeighbourGraph, distances_to_nearest
-from stretchmap_core.riemann.planes import metric_field
+from stretchmap_core.riemann.planes import View, metric_field
 from stretchmap_core.riemann.relaxation import relax
 from stretchmap_core.riemann.tridiagonal import solve_tridiagonal
 from tests.core.riemann.models import doubles, evaluator_of, log_polar, network, sphere
@@ -130,7 +130,7 @@ def test_there_is_no_route_across_a_place_where_the_map_is_not_finite():
 
 
 def test_the_field_of_a_conformal_map():
-    field = metric_field(evaluator_of(log_polar, 2), np.zeros(2), np.eye(2), np.array([[-1.0, 0], [1, 5]]), 7)
+    field = metric_field(evaluator_of(log_polar, 2), View.whole("z"), np.array([[-1.0, 0], [1, 5]]), 7)
     stretch = np.exp(2 * field.across)[None].repeat(7, 0)
     np.testing.assert_allclose(field.log_volume(), np.log(stretch), atol=1e-5)
     np.testing.assert_allclose(field.flattening_loss(3.0), 2 * (stretch - 3) ** 2, rtol=1e-4)

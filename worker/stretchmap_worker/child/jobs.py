@@ -101,7 +101,7 @@ def run(job: Job, send: Callable[[Update], None]) -> Outcome:
                 return prove(job)
             output = running.run(job.request, JobRuntime(job, send))
             artifacts = write_artifacts(
-                job.output, job.request, output.result, output.draw(), output.arrays, _title(job)
+                job.output, job.request, output.result, output.draw(), output.arrays, output.files, _title(job)
             )
             return Analysed(result=output.result, artifacts=artifacts)
     except StretchmapError as error:

@@ -73,8 +73,8 @@ def read_json(path: Path, scratch: Scratch) -> Dataset:
 
     table, remarks = None, list[Notice]()
     if names:
-        columns, values, remarks = builder.finish()
-        table = Table(columns, values, column)
+        columns, rows, remarks = builder.finish()
+        table = Table(columns, rows, column)
     return Dataset("json", {name: values.finish() for name, values in lists.items()}, table, notices + remarks)
 
 

@@ -35,6 +35,9 @@ _AT_ZERO = {aten.relu, aten.leaky_relu, aten.elu}
 # An entry that a ReLU holds at zero stays a known constant through these.
 _CARRIERS = {aten.cat, aten.constant_pad_nd, aten.clone, aten._to_copy, aten.neg, aten.maximum} | _POOLS
 _ARITHMETIC = {aten.add, aten.sub, aten.mul, aten.div}
+# These switch only at single points, or at the edge of their domain.
+_WITHOUT_CREASES = {aten.sqrt, aten.pow, aten.norm, aten.linalg_vector_norm, aten.hypot, aten.std, aten.std_mean}
+_WITHOUT_CREASES |= {aten.xlogy, aten.acos, aten.asin, aten.acosh, aten.isnan, aten.nan_to_num, aten.eq, aten.ne}
 _FAR = 1e30
 _OnDevice = Callable[[torch.device], tuple[Tensor, ...]]
 
@@ -64,6 +67,8 @@ class Switches:
         self._switches = {node: _Switch(rule, node in plain) for node, rule in rules.items()}
         self._resting = _resting_values(program, rules)
         self.all_plain = len(plain) == len(rules)
+        self.has_creases = any(packet_of(node) not in _WITHOUT_CREASES for node in rules)
+        """Whether the Jacobian may jump across whole surfaces, as it does at a ReLU."""
 
     def rests(self, node: Node) -> bool:
         """Whether some of the node's ties do not count, since an earlier clamp holds those entries constant."""

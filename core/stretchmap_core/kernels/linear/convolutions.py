@@ -94,7 +94,9 @@ class _Convolution:
         def transposed(y: Tensor) -> Tensor:
             x = blocked(y).narrow(2, skipped[0], counts[0]).narrow(3, skipped[1], counts[1])
             x = x.unflatten(1, (*blocks, channels)).permute(0, 3, 4, 1, 5, 2)
-            return x.reshape(len(y), channels, counts[0] * blocks[0], -1)[..., : self.shape[2], : self.shape[3]]
+            return torch.reshape(x, (len(y), channels, counts[0] * blocks[0], -1))[
+                ..., : self.shape[2], : self.shape[3]
+            ]
 
         return transposed
 

@@ -28,7 +28,9 @@ from stretchmap_core.kernels.linear.steps import (
 aten = torch.ops.aten
 
 _ALSO_ELEMENTWISE = {aten._to_copy.default, aten.masked_fill.Scalar, aten.detach.default}
-_COMPILED = {getattr(aten, name).default: getattr(activations, name) for name in ["tanh", "sigmoid", "relu", "gelu", "silu"]}
+_COMPILED = {
+    getattr(aten, name).default: getattr(activations, name) for name in ["tanh", "sigmoid", "relu", "gelu", "silu"]
+}
 _SATURATING = {aten.tanh.default: (torch.tanh, tanh_slope), aten.sigmoid.default: (torch.sigmoid, sigmoid_slope)}
 
 

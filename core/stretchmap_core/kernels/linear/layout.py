@@ -150,7 +150,7 @@ def _permutation(node: Node) -> list[int]:
     return axes
 
 
-MAKERS = {
+MAKERS: dict[Any, Callable[[Node, Context], Step | None]] = {
     **dict.fromkeys(REARRANGING, rearranging),
     **dict.fromkeys([aten.slice, aten.select, operator.getitem], part),
     **dict.fromkeys([aten.sum, aten.mean], summing),

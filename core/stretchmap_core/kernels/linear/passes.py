@@ -88,7 +88,7 @@ def _total(parts: Sequence[Tensor | Part]) -> Tensor:
         shape = (len(first), max(each.entries.shape[1] for each in pieces), *like.shape[2:])
         joined = empty_in_order(shape, memory_order(like), first).zero_()
         for each in pieces:
-            joined[each.index].add_(each.entries)
+            joined[each.where].add_(each.entries)
         wholes.append(joined)
     return sum(wholes[1:], wholes[0])
 

@@ -58,6 +58,7 @@ class Plan:
         if example(node).dtype == self._dtype:
             for family in _FAMILIES:
                 make = family.MAKERS.get(packet_of(node) or node.target)
-                if make and (step := make(node, self.context)):
+                step: Step | None = make and make(node, self.context)
+                if step:
                     return step
         return elementwise(node, self._ends, self.context) if is_elementwise(node) else general(node, self.context)

@@ -29,8 +29,8 @@ def max_pool(node: Node, context: Context) -> Step | None:
         pool = pool.all_input_nodes[0]
     if packet_of(pool) not in (aten.max_pool2d, aten.max_pool2d_with_indices) or pool.kwargs:
         return None
-    args: Any = pool.args
-    x, size, stride, padding, dilation = (*args, *(None, None, (), (0,), (1,))[len(args) :])[:5]
+    args: Any = (*pool.args, *(None, None, (), (0,), (1,))[len(pool.args) :])
+    x, size, stride, padding, dilation = args[:5]
     window = pools.Window(*((*each, *each)[:2] for each in (size, stride or size, padding)))
     is_before = x.target is aten.relu.default and len(x.users) == 1
     # The ties that another clamp causes are told apart only by the general rule.

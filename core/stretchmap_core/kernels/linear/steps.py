@@ -16,9 +16,9 @@ _WORTH_COMPILING = 5e6
 
 
 class Part(NamedTuple):
-    """Tangents or cotangents that are zero outside `index`, of a tensor that is laid out like `whole`."""
+    """Tangents or cotangents that are zero outside `where`, of a tensor that is laid out like `whole`."""
 
-    index: tuple[Any, ...]
+    where: tuple[Any, ...]
     entries: Tensor
     whole: Tensor
 
@@ -108,7 +108,7 @@ def memory_order(batch: Tensor) -> list[int]:
 
 
 def empty_in_order(shape: Sequence[int], order: Sequence[int], like: Tensor) -> Tensor:
-    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(shape, list(order), dtype=like.dtype, device=like.device)
 
 
 def with_rows(batch: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from stretchmap_core.riemann.input_space import open_at
 from stretchmap_core.riemann.limits import path_work, refuse_too_many
 from stretchmap_core.riemann.reporting import rounded_points, warn_of_paths
 from stretchmap_core.riemann.shooting import TOLERANCE, Shot, shoot
+from stretchmap_core.riemann.transport import transported
 from stretchmap_core.spec.errors import StretchmapError
 
 _PATHS_AT_ONCE = 64
@@ -52,6 +53,8 @@ def compute(request: ExpMapRequest, runtime: Runtime) -> Output:
     runtime.progress(count, count)
 
     points, paths = np.full((count, request.samples, d), np.nan), []
+    vectors = np.reshape(request.transport, (count, d)) if request.transport else None
+    carried, errors = np.full((count, d), np.nan), np.zeros(count)
     for row in range(count):
         shot = shots.get(row)
         residual = shot.residual if shot and math.isfinite(shot.residual) else None
@@ -59,6 +62,9 @@ def compute(request: ExpMapRequest, runtime: Runtime) -> Output:
             along = shot.at(uniform(1, request.samples)[0])
             points[row], own = along.numpy(), rounded_points(along)
             paths.append(ExpPath(end=own[-1], length=shot.length, points=own, converged=True, residual=residual))
+            if vectors is not None:
+                carried[row], errors[row] = transported(evaluator, shot, torch.from_numpy(vectors[row]))
+                paths[-1].transported = carried[row].tolist() if errors[row] <= TOLERANCE else None
         else:
             paths.append(ExpPath(end=None, length=None, points=None, converged=False, residual=residual))
     notices = [
@@ -78,9 +84,17 @@ def compute(request: ExpMapRequest, runtime: Runtime) -> Output:
             "what the map can output, a fold or a singular metric, or its errors grow too fast. Its end, length and "
             "points are null. Try a smaller velocity.",
         ),
+        *warn_of_paths(
+            "not_converged",
+            (~(errors <= TOLERANCE)).tolist(),
+            f"For {{paths}}, the carried vector did not settle to {TOLERANCE:.0%}, so `transported` is null. The "
+            f"metric is nearly singular on the way. Try a smaller velocity.",
+        ),
     ]
     info = loaded.describe("shooting", facts.depth, facts.device).model_copy(update={"precision": "float64"})
     result = ExpMapResult(map=info, checks=facts.checks, paths=paths, warnings=list(dict.fromkeys(notices)))
     result.findings = exp_map_findings(result)
-    archives = {"paths.npz": {"points": points}}
-    return Output(result, archives, lambda: exp_map_plots(space, points, velocities.numpy()))
+    carried[~(errors <= TOLERANCE)] = np.nan
+    archives = {"paths.npz": {"points": points} | ({} if vectors is None else {"transported": carried})}
+    both = None if vectors is None else np.stack([vectors, carried], 1)
+    return Output(result, archives, lambda: exp_map_plots(space, points, velocities.numpy(), both))

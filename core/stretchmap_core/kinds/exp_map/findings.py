@@ -1,6 +1,9 @@
 """What the followed geodesics say, in plain words."""
 
 from stretchmap_core.kinds.exp_map.spec import ExpMapResult
+from stretchmap_core.riemann.reporting import as_place
+
+_MOST_NAMED = 3
 
 
 def exp_map_findings(result: ExpMapResult) -> list[str]:
@@ -13,4 +16,6 @@ def exp_map_findings(result: ExpMapResult) -> list[str]:
         findings.append(
             f"The output travels a distance of {span}. The estimated relative error is at most {worst:.1g}."
         )
+    ended = [(row, path.end) for row, path in enumerate(result.paths) if path.end]
+    findings += [f"Path {row} ends at {as_place(end)}." for row, end in ended[:_MOST_NAMED]]
     return findings

@@ -22,17 +22,24 @@ class ExpMapRequest(MapRequest):
     """Where each path starts: values of `input` itself, flat or nested."""
     velocities: Vectors = Field(examples=[[[0.6, 0.8]]])
     """One for each start, in the same coordinates. A geodesic's `log_map` leads to its end."""
+    # Answers repeat the request, and 0.1.0's schema of it refuses unknown fields. So they show this only if it is used.
+    transport: Vectors | None = Field(None, examples=[[[0.0, 1.0]]], exclude_if=lambda vectors: vectors is None)
+    """One vector for each start, to be carried in parallel to the path's end."""
     samples: int = Field(51, ge=3, le=1001)
     """How many equally timed points of each path are given."""
 
     @model_validator(mode="after")
     def _one_velocity_each(self) -> Self:
-        starts, velocities = (np.reshape(each, (len(each), -1)).shape for each in (self.starts, self.velocities))
-        if starts != velocities:
-            raise ValueError(
-                f"each start needs one velocity of its size, but `starts` is {starts[0]} x {starts[1]} "
-                f"and `velocities` is {velocities[0]} x {velocities[1]}"
-            )
+        starts = np.reshape(self.starts, (len(self.starts), -1)).shape
+        for name, one, vectors in (
+            ("velocities", "velocity", self.velocities),
+            ("transport", "vector", self.transport),
+        ):
+            if vectors and starts != (shape := np.reshape(vectors, (len(vectors), -1)).shape):
+                raise ValueError(
+                    f"each start needs one {one} of its size, but `starts` is {starts[0]} x {starts[1]} "
+                    f"and `{name}` is {shape[0]} x {shape[1]}"
+                )
         if self.preprocess is not None:
             raise ValueError("`preprocess` prepares data, and there is none: `starts` are values of `input` itself")
         return self
@@ -51,6 +58,8 @@ class ExpPath(AnswerModel):
     """Whether it was followed to the end with a residual of at most 0.01."""
     residual: float | None = Field(examples=[3e-7])
     """The estimated relative error: how far finer steps moved the end, or the speed drifted, whichever is more."""
+    transported: list[float] | None = Field(None, examples=[[-0.21, 0.66]])
+    """With `transport`: that vector at the end, after it was carried there without turning."""
 
 
 class ExpMapResult(MapResult):
@@ -65,6 +74,6 @@ KIND = Kind(
     result=ExpMapResult,
     title="Geodesics from given starts",
     help="Follow geodesics from given starts.",
-    table=Table("paths", {"length": "length", "residual": "residual", "converged": "converged"}),
+    table=Table("paths", {"end": "end", "length": "length", "residual": "residual", "converged": "converged"}),
     guards=[Guard(r"paths\.\d+\.length", "ratio")],
 )

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stretchmap_core.kernels.devices import MemoryBudget
 from stretchmap_core.kinds.geodesic.findings import geodesic_findings
 from stretchmap_core.kinds.geodesic.plots import geodesic_plots
 from stretchmap_core.kinds.geodesic.spec import (
@@ -21,22 +20,23 @@ from stretchmap_core.kinds.geodesic.spec import (
 )
 from stretchmap_core.kinds.geodesic.summary import length_ratio, summarise_paths
 from stretchmap_core.measure.classifier import notices_of
-from stretchmap_core.measure.loading import MapWithPoints, load_map
+from stretchmap_core.measure.loading import MapWithPoints
 from stretchmap_core.measure.point_pass import verify
 from stretchmap_core.measure.runtime import Output, Runtime
 from stretchmap_core.measure.summaries import about_tails
 from stretchmap_core.riemann.curves import LENGTH_TOLERANCE, Measured, great_circles, measure, polylines, uniform
-from stretchmap_core.riemann.geodesics import SETTLED, TOLERANCE, Geodesic, LogMap, log_maps, shortest_paths
-from stretchmap_core.riemann.input_space import InputSpace, about_held_tensors, inputs_of, open_at
-from stretchmap_core.riemann.limits import finest_grid, path_work, refuse_too_many, refuse_too_many_references
-from stretchmap_core.riemann.neighbours import NeighbourGraph, distances_to_nearest, reach_of
+from stretchmap_core.riemann.geodesics import SETTLED, TOLERANCE, Geodesic, LogMap, log_maps
+from stretchmap_core.riemann.input_space import InputSpace, about_held_tensors, open_at
+from stretchmap_core.riemann.latents import open_among
+from stretchmap_core.riemann.limits import finest_grid, path_work, refuse_too_many
+from stretchmap_core.riemann.neighbours import distances_to_nearest, reach_of
 from stretchmap_core.riemann.path_plots import KINDS
 from stretchmap_core.riemann.reporting import rounded_points, warn_of_paths
+from stretchmap_core.riemann.search import Search
 from stretchmap_core.spec.arrays import Floats
 from stretchmap_core.spec.errors import Notice, StretchmapError
 
 _PAIRS_AT_ONCE = 32
-_GRAPH_POINTS = 1000
 # Where a geodesic is tested for lying outside the data, whatever `samples` is, and the share that earns a warning.
 _TESTED_POINTS = 51
 _MOST_OUTSIDE = 0.4
@@ -108,7 +108,7 @@ def compute(request: GeodesicRequest, runtime: Runtime) -> Output:
         warnings=list(dict.fromkeys(notices)),
     )
     result.warnings += about_tails(result)
-    result.findings = geodesic_findings(result)
+    result.findings = geodesic_findings(result, request.stay_on_data)
     arrays = _arrays(pairs, request.samples, ends.shape[-1])
     return Output(result, {"paths.npz": arrays}, lambda: geodesic_plots(space, result, arrays, finite))
 
@@ -120,14 +120,9 @@ def _open(runtime: Runtime, request: GeodesicRequest, count: int) -> tuple[Input
         space = open_at(runtime, request, [end for pair in request.pairs or () for end in pair], work)
         refuse_too_many(runtime.limits, space.loaded, count, len(KINDS) * request.samples)
         return space, space.loaded, None
-    loaded = load_map(runtime, request, request.points, work)
+    space, loaded, reference = open_among(runtime, request, request.points, request.labels, work)
     refuse_too_many(runtime.limits, loaded, count, len(KINDS) * request.samples)
-    refuse_too_many_references(runtime.limits, loaded)
-    reference = inputs_of(loaded, 0, loaded.count)
-    if not len(finite := reference[reference.isfinite().all(1)]):
-        raise StretchmapError("invalid_dataset", "Every reference point holds NaN or infinity. Give finite `points`.")
-    budget = MemoryBudget.on(loaded.map.device, runtime.limits.memory_bytes)
-    return InputSpace.of(loaded, budget) or open_at(runtime, request, finite[:1].tolist(), work), loaded, reference
+    return space, loaded, reference
 
 
 def _draw_pairs(points: int, count: int, seed: int) -> Tensor:
@@ -148,12 +143,9 @@ class _Tracer:
 
     def __init__(self, space: InputSpace, request: GeodesicRequest, reference: Tensor | None, segments: int) -> None:
         self._space, self._evaluator, self._samples = space, space.evaluator, request.samples
-        self._reference, self._segments, self._graph = reference, segments, None
+        self._reference, self._is_geodesic = reference, not request.stay_on_data
         self._reach = math.inf if reference is None else reach_of(reference)
-        # On a line there is only one way to go.
-        if reference is not None and self._evaluator.input_dim > 1:
-            chosen = np.random.default_rng(request.seed).permutation(len(reference))[:_GRAPH_POINTS]
-            self._graph = NeighbourGraph(self._evaluator, reference[chosen])
+        self._search = Search(space.evaluator, reference, request.stay_on_data, request.seed, segments)
 
     def pairs(self, ends: Tensor) -> list[_Pair]:
         evaluator, everything, times = self._evaluator, torch.arange(len(ends)), uniform(len(ends), self._samples)
@@ -161,11 +153,13 @@ class _Tracer:
         straight, curved = measure(evaluator, lines, everything), everything[has_circle]
         round_about = dict(zip(curved.tolist(), measure(evaluator, circles, curved), strict=True))
         on_lines, on_circles = lines(everything, times), circles(everything, times)
-        routes = self._graph.routes(ends) if self._graph else ()
-        found = shortest_paths(evaluator, ends, straight, routes, (circles, round_about), self._segments)
+        found = self._search.between(ends, straight, (circles, round_about))
         regular = self._space.has_full_rank(ends[:, 0]).tolist()
         settled = {row: path for row, path in enumerate(found) if path and path.converged and regular[row]}
-        velocities = dict(zip(settled, log_maps(evaluator, list(settled.values())), strict=True))
+        # A path that keeps to the data is no geodesic of G, so no first velocity leads along it.
+        velocities = (
+            dict(zip(settled, log_maps(evaluator, list(settled.values())), strict=True)) if self._is_geodesic else {}
+        )
         pairs = []
         for row, path in enumerate(found):
             linear = self._trace(on_lines[row], straight[row])
@@ -245,7 +239,8 @@ def _about_paths(pairs: Sequence[_Pair]) -> list[Notice]:
             [_leaves_data(pair.result) for pair in pairs],
             f"For {{paths}}, the geodesic runs outside the reference points for over {_MOST_OUTSIDE:.0%} of its way, "
             "or strays far beyond the straight line. It is shortest for the map, but goes where no data has shaped "
-            "the map: across a gap, or along latents that the decoder nearly ignores.",
+            "the map: across a gap, or along latents that the decoder nearly ignores. `stay_on_data` keeps "
+            "paths as near to the points as the gaps between them allow.",
         ),
         *warn_of_paths(
             "length_uncertain",

@@ -5,10 +5,15 @@ from statistics import fmean
 from stretchmap_core.kinds.geodesic.spec import GeodesicResult
 
 
-def geodesic_findings(result: GeodesicResult) -> list[str]:
+def geodesic_findings(result: GeodesicResult, stays_on_data: bool) -> list[str]:
     """Return sentences on how much longer and less even the straight lines are than the shortest paths."""
     summary, pairs, findings = result.summary, result.paths, []
-    if (ratio := summary.length_ratio) and ratio.typical is not None and ratio.max is not None:
+    if (ratio := summary.length_ratio) and ratio.typical is not None and stays_on_data:
+        findings.append(
+            f"The straight line is {ratio.typical:.3g} times as long as the shortest path found that keeps to the "
+            "data. It can be the shorter one, by cutting through places that no data has shaped."
+        )
+    elif ratio and ratio.typical is not None and ratio.max is not None:
         worst = max(range(len(pairs)), key=lambda row: pairs[row].length_ratio or 0)
         which = "for the median pair" if ratio.heavy_tail else "on average"
         spread = f" {which}, and {ratio.max - 1:.1%} at most (path {worst})" if ratio.count > 1 else ""

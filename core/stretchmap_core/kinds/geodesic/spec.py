@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from stretchmap_core.spec.base import AnswerModel
 from stretchmap_core.spec.kind import Guard, Kind, Table
+from stretchmap_core.spec.latents import LeftOutLabels, StayOnData
 from stretchmap_core.spec.markers import DependsOn, Label, Long, Meaning
 from stretchmap_core.spec.paths import MOST_PATHS, PATH_LENGTH, Vectors
 from stretchmap_core.spec.points import PointsSpec
@@ -39,6 +40,8 @@ class GeodesicRequest(MapRequest):
     """Instead of `pairs`: how many pairs to draw from `points`, by `seed`. Default: 16."""
     samples: int = Field(51, ge=3, le=1001)
     """How many equally timed points of each path are given, and go into its `speed_cv` and `off_manifold`."""
+    stay_on_data: StayOnData = False
+    labels: LeftOutLabels = None
 
     @model_validator(mode="after")
     def _one_source_of_pairs(self) -> Self:
@@ -46,6 +49,10 @@ class GeodesicRequest(MapRequest):
             raise ValueError("give `pairs` or `pair_count`, not both")
         if self.pairs is None and self.points is None:
             raise ValueError("give `pairs`, or `points` to draw `pair_count` pairs from")
+        if self.points is None and (self.stay_on_data or self.labels is not None):
+            raise ValueError(
+                "`stay_on_data` and `labels` are about `points`, and there are none: give the data's latents"
+            )
         if self.preprocess is not None and self.points is None:
             raise ValueError("`preprocess` prepares `points`, and there are none: `pairs` are values of `input` itself")
         if self.pairs is None and self.pair_count is None:
@@ -76,7 +83,7 @@ class Path(AnswerModel):
 
 
 class GeodesicPath(Path):
-    """The shortest path that was found. It is never longer than the straight line."""
+    """The shortest path that was found. Without `stay_on_data`, it is never longer than the straight line."""
 
     converged: bool
     """Whether `residual` and `grid_error` are both at most 0.01. If not, `length` is only an upper bound."""
@@ -87,7 +94,7 @@ class GeodesicPath(Path):
     grid_error: float = Field(examples=[8e-4])
     """The share of `length` that the chords of the optimised grid miss."""
     log_map: list[float] | None = Field(examples=[[1.7, -0.9]])
-    """The velocity at the start, for `exp_map`; null if the path did not converge or the metric is singular there."""
+    """The velocity at the start, for `exp_map`; null with `stay_on_data`, at a singular metric, or if not converged."""
     outside_data: float | None = Field(None, examples=[0.12])
     """The share of `length` that runs outside the reference points; null without them."""
 
@@ -106,7 +113,7 @@ class PairPaths(AnswerModel):
     spherical: Path | None
     """The great-circle line (SLERP), with the norm interpolated linearly; null for opposite or zero vectors."""
     length_ratio: Annotated[float | None, _LENGTH_RATIO] = Field(examples=[1.18])
-    """linear.length / geodesic.length: at least 1, and 1 where the straight line is a shortest path."""
+    """linear.length / geodesic.length: 1 where the line is a shortest path, and less only with `stay_on_data`."""
 
 
 class PathSummary(AnswerModel):

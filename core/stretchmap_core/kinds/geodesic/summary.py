@@ -16,7 +16,9 @@ _TIE = 1e-6
 
 def summarise_paths(pairs: Sequence[PairPaths]) -> PathSummary:
     """Summarise the length ratios and speeds of all pairs. Paths that are null are left out."""
-    distances = np.array([(pair.latent_distance, pair.geodesic.length) for pair in pairs if pair.geodesic])
+    distances = np.array([(pair.latent_distance, pair.geodesic.length) for pair in pairs if pair.geodesic]).reshape(
+        -1, 2
+    )
     return PathSummary(
         pairs=len(pairs),
         converged_fraction=sum(bool(pair.geodesic and pair.geodesic.converged) for pair in pairs) / len(pairs),
@@ -24,7 +26,7 @@ def summarise_paths(pairs: Sequence[PairPaths]) -> PathSummary:
         spherical_length_ratio=_summary(length_ratio(pair.spherical, pair.geodesic) for pair in pairs),
         linear_speed_cv=_summary(pair.linear.speed_cv for pair in pairs if pair.linear),
         spherical_speed_cv=_summary(pair.spherical.speed_cv for pair in pairs if pair.spherical),
-        rank_correlation=rank_correlation(distances[:, 0], distances[:, 1], _TIE) if len(distances) >= 3 else None,
+        rank_correlation=rank_correlation(distances[:, 0], distances[:, 1], _TIE),
     )
 
 

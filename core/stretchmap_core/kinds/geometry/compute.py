@@ -12,7 +12,7 @@ from stretchmap_core.graph import weights
 from stretchmap_core.graph.branch import Branch
 from stretchmap_core.kernels.directions import Directed
 from stretchmap_core.kernels.kernel import Kernel
-from stretchmap_core.kinds.geometry import groups, iteration, matrices
+from stretchmap_core.kinds.geometry import curvature, groups, iteration, matrices
 from stretchmap_core.kinds.geometry.alignment import Aligned, align
 from stretchmap_core.kinds.geometry.comparison_plots import plot_alignment, plot_null_baseline
 from stretchmap_core.kinds.geometry.direction_plots import plot_directions
@@ -52,6 +52,8 @@ def compute(request: GeometryRequest, runtime: Runtime) -> Output:
         report.add_null_baseline()
     aligned = report.add_alignment(runtime.limits.memory_bytes)
     report.add_field(aligned)
+    if request.curvature:
+        report.add_curvature(runtime.limits.memory_bytes)
     result = report.finished()
     drawings = report.drawings
     drawings.append(partial(landscape_plots, loaded, result))
@@ -71,6 +73,8 @@ class _Passes:
             self.method, self._point_pass = iteration.Iteration(steps=request.steps), iteration.OrbitPass
         self.matrix_shapes = matrices.shapes_of(request.matrices or (), branch, self.method)
         matrices.refuse_too_many(self.matrix_shapes, loaded, runtime.limits)
+        if request.curvature:
+            curvature.refuse_what_has_none(loaded)
         if request.null_draws:
             weights.refuse_fixed_weights(branch)
         planned = {"map": loaded, **{f"null{draw}": loaded for draw in range(request.null_draws)}}
@@ -239,6 +243,12 @@ class _Report:
             # `preprocess` may stretch a grid's axes, and would turn the directions on the page.
             is_true_to_scale = request.preprocess is None or lattice.plane is not None
             self.drawings.insert(0, lambda: {"field.png": plot_field(result, field.arrays, classes, is_true_to_scale)})
+
+    def add_curvature(self, memory_bytes: int) -> None:
+        found = curvature.curvature_of(self._loaded, self._result, memory_bytes)
+        self._result.curvature, self._per_point["curvature"] = found.section, found.values
+        self._result.warnings += found.notices
+        self.drawings.append(found.draw)
 
     def finished(self) -> GeometryResult:
         result, facts = self._result, TableFacts.joined(self._passes.facts)

@@ -1,6 +1,6 @@
 """What a geometry result says, in plain words."""
 
-from stretchmap_core.kinds.geometry.spec import Alignment, FieldResult, GeometryResult, NullBaseline
+from stretchmap_core.kinds.geometry.spec import Alignment, Curvature, FieldResult, GeometryResult, NullBaseline
 from stretchmap_core.measure.summaries import comparable_averages
 from stretchmap_core.spec.results import Summary
 
@@ -45,6 +45,8 @@ def geometry_findings(result: GeometryResult) -> list[str]:
         )
     if ftle.lyapunov_spectrum:
         findings.append(_about_orbits(ftle.lyapunov_spectrum, result.map.steps or 1))
+    if result.curvature:
+        findings += _about_curvature(result.curvature)
     if result.field:
         findings += _about_field(result.field)
     if result.null_baseline:
@@ -70,6 +72,22 @@ def _about_orbits(spectrum: list[float | None], steps: int) -> str:
     parting = f"Nearby orbits part in {sum(each > 0 for each in known)} of {len(spectrum)} directions."
     volume = f" Their sum, {sum(known):.4g}, is the logarithm of the change of volume per step."
     return f"Over {steps:,} steps the Lyapunov exponents are {listed}.{volume * (known == spectrum)} {parting}"
+
+
+def _about_curvature(curvature: Curvature) -> list[str]:
+    findings = []
+    if scalar := curvature.scalar:
+        findings.append(
+            f"The scalar curvature is {scalar.p50:.3g} at the median point, and runs from {scalar.min:.3g} to "
+            f"{scalar.max:.3g}. Above 0 the space bends like a sphere, and below 0 like a saddle. No change of "
+            "coordinates removes that."
+        )
+    if (share := curvature.loss_share) is not None:
+        findings.append(
+            f"At most {share:.1%} of the flattening loss is due to curvature. The other {1 - share:.1%} is due to the "
+            "coordinates, and `flatten` removes it without retraining."
+        )
+    return findings
 
 
 def _about_field(field: FieldResult) -> list[str]:

@@ -9,7 +9,7 @@ from stretchmap_core.kinds.geometry.spec import GeometryResult
 from stretchmap_core.measure.loading import MapWithPoints
 from stretchmap_core.riemann.input_space import InputSpace, inputs_of
 from stretchmap_core.riemann.plane_plots import plot_flattening_loss, plot_metric_ellipses
-from stretchmap_core.riemann.planes import box_around, field_on
+from stretchmap_core.riemann.planes import View, box_around, field_on
 from stretchmap_core.spec.arrays import Floats
 from stretchmap_core.spec.errors import Notice
 from stretchmap_core.spec.points import GridPoints
@@ -39,14 +39,15 @@ def _plots(loaded: MapWithPoints, result: GeometryResult) -> dict[str, bytes]:
     points = _some_points(loaded)
     # A grid's points fill its box, and would only hide the picture.
     is_grid = isinstance(getattr(loaded.request, "points", None), GridPoints)
-    field = field_on(space, np.zeros(2), np.eye(2), box_around(points, 0 if is_grid else 0.03))
+    view = View.whole(result.map.input)
+    field = field_on(space, view, box_around(points, 0 if is_grid else 0.03))
     if field is None:
         return {}
-    shown, name = points[:0] if is_grid else points, result.map.input
+    shown = points[:0] if is_grid else points
     note = "other inputs as at the first point" if len(loaded.map.first.branch.function.inputs) > 1 else ""
-    plots = {"metric_ellipses.png": plot_metric_ellipses(field, shown, name, note)}
+    plots = {"metric_ellipses.png": plot_metric_ellipses(field, shown, view, note)}
     if result.flatness.alpha:
-        plots["flattening_loss.png"] = plot_flattening_loss(field, result.flatness.alpha, shown, name, note)
+        plots["flattening_loss.png"] = plot_flattening_loss(field, result.flatness.alpha, shown, view, note)
     return plots
 
 

@@ -47,6 +47,10 @@ def measures(request: GeometryRequest, result: GeometryResult) -> Iterator[Measu
     if flatness.relative_loss_floor > 0:
         relative += f"; at least {_number(flatness.relative_loss_floor)} with fewer outputs than inputs"
     yield row("Relative loss", "flatness.relative_loss", relative)
+    if result.curvature:
+        yield Measure(
+            "Curvature", "curvature.scalar.mean", "above 0 like a sphere, below like a saddle", "see the warnings"
+        )
 
 
 def _why_null(result: GeometryResult, request: GeometryRequest, name: str) -> str:

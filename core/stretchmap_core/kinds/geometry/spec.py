@@ -52,6 +52,8 @@ class GeometryRequest(SpectraRequest):
         None, max_length=3, examples=[["jacobians", "singular_vectors"]], exclude_if=lambda names: names is None
     )
     """What to keep of each point in the artifact `matrices.npz`, in float64. The service keeps at most 512 MiB."""
+    curvature: Annotated[bool, StatisticsOnly(), MayDiffer()] = Field(False, exclude_if=lambda on: not on)
+    """Add the scalar curvature of a decoder's latent space: the distortion that no change of coordinates removes."""
 
     @property
     def keeps_whole_matrices(self) -> bool:
@@ -68,6 +70,8 @@ class GeometryRequest(SpectraRequest):
     def _consistent(self) -> Self:
         if self.null_draws == 1:
             raise ValueError("one shuffle has no spread to compare with: set `null_draws` to 0, or to 2 or more")
+        if self.steps is not None and self.curvature:
+            raise ValueError("`curvature` is that of the map itself, not of its iteration: leave out `steps`")
         if self.steps is not None and self.method == "top_k":
             raise ValueError('`steps` multiplies whole Jacobians: set `method` to "auto" or "exact"')
         if self.keeps_whole_matrices and self.method == "top_k":
@@ -225,6 +229,15 @@ class TokenDirection(AnswerModel):
     """The share of the direction's squared length that lies on each."""
 
 
+class Curvature(AnswerModel):
+    """How the space that the metric G describes is curved, whatever its coordinates."""
+
+    scalar: Annotated[Summary | None, Meaning("how the latent space bends: above 0 like a sphere, below like a saddle")]
+    """The scalar curvature of G, which is 2/R² on a sphere of radius R. It is null for a piecewise-linear map."""
+    loss_share: Annotated[float | None, DependsOn("seed")] = Field(examples=[0.14])
+    """At most this share of the flattening loss is curvature: a short `flatten` removed the rest. Needs 20 points."""
+
+
 class GeometryResult(MapResult):
     """The geometry of a map over a set of points."""
 
@@ -238,6 +251,8 @@ class GeometryResult(MapResult):
     """How far the map is from preserving distances up to scale."""
     estimation: Estimation | None = None
     """Present when the method is `top_k`."""
+    curvature: Curvature | None = None
+    """Present with `curvature`."""
     token_directions: list[TokenDirection] | None = None
     """Present when the points are sequences of tokens: for the four most sensitive, the most sensitive first."""
     field: Annotated[FieldResult | None, DependsOn("ridge_quantile")] = None

@@ -1,5 +1,7 @@
 """Reads the layers of a linear network out of its graph."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -10,6 +12,8 @@ from torch.fx import Node
 from stretchmap_core.graph.branch import Branch
 from stretchmap_core.graph.layers import PRODUCTS, layer_input
 from stretchmap_core.graph.program import Program, example, is_constant
+from stretchmap_core.kinds.linear_network_geodesic.spec import LARGEST_WIDTH
+from stretchmap_core.measure.budget import too_large
 from stretchmap_core.spec.arrays import Floats
 from stretchmap_core.spec.errors import StretchmapError
 
@@ -24,14 +28,17 @@ _BETWEEN_LAYERS = frozenset(
 class Chain:
     """The map x -> W_N (··· (W_1 x + b_1) ···) + b_N."""
 
-    weights: Floats
-    """[N, d, d]"""
-    biases: Floats
-    """[N, d]"""
+    weights: Sequence[Floats]
+    """N matrices. The first has d columns and the last d rows, and the hidden layers are at least as wide."""
+    biases: Sequence[Floats]
+
+    @property
+    def is_square(self) -> bool:
+        return len({each.shape for each in self.weights}) == 1
 
 
 def read_chain(branch: Branch) -> Chain:
-    """Raises `not_linear_network` for anything but one chain of square dense layers."""
+    """Raises `not_linear_network` for anything but one chain of dense layers, none narrower than its ends."""
     function, size = branch.function, branch.input_dim
     if branch.expected:
         raise _refusal("it branches on its input's values")
@@ -47,22 +54,25 @@ def read_chain(branch: Branch) -> Chain:
             raise _refusal(f"it applies `{name}`")
         if sum(not is_constant(each) for each in computed) > 1:
             raise _refusal("it has a skip connection or parallel layers")
-        if (width := example(node).numel()) != size:
+        width = example(node).numel()
+        if width < size or (width != size and node is function.outputs[0]):
             raise _refusal(f"it turns {size:,} values into {width:,}")
+        if width > LARGEST_WIDTH:
+            raise too_large(
+                f"A hidden layer has {width:,} units, and the limit is {LARGEST_WIDTH}. Give the end-to-end matrix."
+            )
     for node in layers:
-        factors = [node.args[position] for position in PRODUCTS[node.target]]
-        if any(
-            isinstance(each, Node) and is_constant(each) and example(each).shape[-2:] != (size, size)
-            for each in factors
-        ):
-            raise _refusal(f"a layer is not one {size} x {size} matrix that acts on the whole sample")
+        factors = [each for position in PRODUCTS[node.target] if isinstance(each := node.args[position], Node)]
+        sizes = [example(each).numel() for each in (node, *factors) if not is_constant(each)]
+        if any(is_constant(each) and example(each).shape[-2:].numel() != math.prod(sizes) for each in factors):
+            raise _refusal("a layer is not one matrix that acts on the whole sample")
     if not layers:
         raise _refusal("it has no dense layer")
     # Each piece runs from one layer's product to the next, so that it takes in what lies between them.
     cuts = [function.inputs[0], *layers[:-1], function.outputs[0]]
     pieces = [_affine(Program.between([before], [after])) for before, after in pairwise(cuts)]
-    weights, biases = (np.array(each) for each in zip(*pieces, strict=True))
-    if not (np.isfinite(weights).all() and np.isfinite(biases).all()):
+    weights, biases = zip(*pieces, strict=True)
+    if not all(np.isfinite(each).all() for each in (*weights, *biases)):
         raise StretchmapError("invalid_model", "The weights hold NaN or infinity. Upload an earlier checkpoint.")
     return Chain(weights, biases)
 
@@ -81,6 +91,6 @@ def _affine(piece: Program) -> tuple[Floats, Floats]:
 def _refusal(reason: str) -> StretchmapError:
     return StretchmapError(
         "not_linear_network",
-        f"The model is not a chain of square dense layers: {reason}. Export only such layers, with no activations "
-        "between them, or give the end-to-end matrix itself and a `depth`.",
+        f"The model is not a chain of dense layers with a square product of full rank: {reason}. Export only dense "
+        "layers, with no activations between them, or give the end-to-end matrix itself and a `depth`.",
     )

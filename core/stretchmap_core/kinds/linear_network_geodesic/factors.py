@@ -1,8 +1,9 @@
 """The layers behind end-to-end matrices. Factors are [..., N, d, d], first layer first: X = W_N ··· W_1."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -15,16 +16,25 @@ from stretchmap_core.spec.arrays import Floats
 _STEPS = 160
 
 
-def product(factors: Floats) -> Floats:
-    return reduce(lambda below, layer: layer @ below, np.moveaxis(factors, -3, 0))
+def product(factors: Floats | Sequence[Floats]) -> Floats:
+    """Of an array of factors, or of a list of layers of any widths."""
+    layers = np.moveaxis(factors, -3, 0) if isinstance(factors, np.ndarray) else factors
+    return reduce(lambda below, layer: layer @ below, layers)
 
 
-def imbalance(factors: Floats) -> float:
-    """max over p of ‖W_(p+1)ᵀ W_(p+1) - W_p W_pᵀ‖ over the larger norm of the two terms, for factors [N, d, d]."""
-    factors = factors / (np.abs(factors).max() or 1.0)
-    above, below = factors[1:].mT @ factors[1:], factors[:-1] @ factors[:-1].mT
-    gaps, *sizes = np.linalg.norm([above - below, above, below], axis=(-2, -1))
-    return float((gaps / np.maximum(np.maximum(*sizes), 1e-300)).max(initial=0.0))
+def imbalance(layers: Floats | Sequence[Floats]) -> float:
+    """max over p of ‖W_(p+1)ᵀ W_(p+1) - W_p W_pᵀ‖ over the larger norm of the two terms, for one network's layers."""
+    scale = max(np.abs(each).max() for each in layers) or 1.0
+    terms = ((upper.T @ upper, lower @ lower.T) for lower, upper in pairwise(each / scale for each in layers))
+    norm = np.linalg.norm
+    return max((float(norm(a - b)) / max(float(norm(a)), float(norm(b)), 1e-300) for a, b in terms), default=0.0)
+
+
+def weight_distance(first: Sequence[Floats], last: Sequence[Floats]) -> float | None:
+    """The Euclidean distance between all the weights of two networks, or None if their shapes differ."""
+    if [each.shape for each in first] != [each.shape for each in last]:
+        return None
+    return float(np.linalg.norm([np.linalg.norm(b - a) for a, b in zip(first, last, strict=True)]))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from stretchmap_core.spec.arrays import Floats
 from stretchmap_core.spec.errors import StretchmapError
 
 Progress = Callable[[int, int], None]
+UNDEFINED = ("singular_matrix", "no_path")
+"""The codes of the errors for ends that no path joins."""
 
 # Squares of entries, and products of many layers, stay well inside float64.
 _SMALLEST, _LARGEST = 1e-100, 1e100
@@ -20,6 +22,8 @@ _SMALLEST, _LARGEST = 1e-100, 1e100
 _ROUGH, _FINE = 5e-3, 1e-5
 # A numerical path replaces the closed form only if it is shorter by this share, well above the solver's error.
 _CLEARLY_SHORTER = 1e-6
+# Roots are near if they differ by less than this share of the distance of either from the singular matrices.
+_NEAR = 0.5
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,18 @@ class Geodesic:
 
 
 def shortest_path(
-    start: Floats, end: Floats, depth: int, seed: int = 0, progress: Progress = lambda done, total: None
+    start: Floats,
+    end: Floats,
+    depth: int,
+    seed: int = 0,
+    progress: Progress = lambda done, total: None,
+    *,
+    tries_straight: bool = False,
 ) -> Geodesic:
-    """The shortest path found between two d x d matrices in the metric tr(Zᵀ A⁻¹(Z)) of a network of `depth` layers."""
+    """The shortest path found between two d x d matrices in the metric tr(Zᵀ A⁻¹(Z)) of a network of `depth` layers.
+
+    With `tries_straight`, ends that are near each other get no search from several starts.
+    """
     _refuse_what_has_no_path(start, end, depth)
     if depth == 1:
         distance = float(np.linalg.norm(end - start))
@@ -66,12 +79,13 @@ def shortest_path(
     rounding = 0.0 if np.array_equal(start, end) else float(np.sqrt(depth) * np.linalg.norm(errors))
     length = float(np.sqrt(depth) * np.linalg.norm(line.end - line.start))
     closed = length if _share_singular_vectors(line, rounding) else None
-    bound = _lower_bound(line, depth)
+    bound = lower_bound(start, end, depth)
     straight = Geodesic(line, depth, length, min(bound, length), rounding, closed)
     if closed is not None and straight.proven_shortest:
         return straight
 
-    found = search(line, depth, seed, progress)
+    is_near = np.linalg.norm(line.end - line.start, 2) <= _NEAR * min(each.values[-1] for each in ends) ** (1 / depth)
+    found = search(line, depth, seed, progress, only_straight=tries_straight and bool(is_near))
     if not found.length >= bound * (1 - _CLEARLY_SHORTER) - 4 * rounding:
         raise StretchmapError(
             "check_failed",
@@ -91,7 +105,7 @@ def shortest_path(
     )
 
 
-def search(line: Curve, depth: int, seed: int, progress: Progress) -> Relaxed:
+def search(line: Curve, depth: int, seed: int, progress: Progress, only_straight: bool = False) -> Relaxed:
     """Relax several curves between the line's ends roughly, and the shortest of them finely."""
     size = len(line.start)
     count = 8 if size <= 8 else 4
@@ -106,7 +120,7 @@ def search(line: Curve, depth: int, seed: int, progress: Progress) -> Relaxed:
     def tick() -> None:
         progress(len(rough), count + 1)
 
-    for curve in starting_curves(unit.start, unit.end, count, np.random.default_rng(seed)):
+    for curve in [unit] if only_straight else starting_curves(unit.start, unit.end, count, np.random.default_rng(seed)):
         rough.append(relax(curve, depth, _ROUGH, steps, tick))
     fine: list[Relaxed] = []
     iterations = sum(each.iterations for each in rough)
@@ -163,13 +177,13 @@ def _share_singular_vectors(line: Curve, rounding: float) -> bool:
     return bool(positive and defect <= np.clip(4 * rounding, 1e-9 * size, 1e-5 * size))
 
 
-def _lower_bound(line: Curve, depth: int) -> float:
+def lower_bound(first: Floats, last: Floats, depth: int) -> float:
     """A path is as long as the way its balanced layers go, and each of them goes at least a straight line.
 
     The last layer is W Q and the first is Q W for some orthogonal Q, so each goes at least a Procrustes distance. An
     inner layer goes at least the distance between the ends' sorted singular values.
     """
-    start, end = line.start, line.end
+    start, end = (Frames.of(each).power(1 / depth) for each in (first, last))
     outer = sum(np.sum((a - b @ Frames.of(b.T @ a).polar) ** 2) for a, b in ((start, end), (start.T, end.T)))
     inner = np.sum((Frames.of(start).values - Frames.of(end).values) ** 2)
     return float(np.sqrt(outer + (depth - 2) * inner))

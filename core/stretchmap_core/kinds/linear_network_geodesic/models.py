@@ -1,5 +1,6 @@
 """Opens an uploaded linear model, and verifies what was read from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,7 +57,7 @@ def open_linear_model(runtime: Runtime, model: str, name: str) -> OpenedModel:
 
 def _check_jacobian(loaded: MapWithPoints, chain: Chain) -> Check:
     matrix, errors = product(chain.weights), []
-    size = _through(chain.weights, np.zeros_like(chain.biases), np.eye(len(matrix)))[1]
+    size = _through(chain.weights, [0 * each for each in chain.biases], np.eye(len(matrix)))[1]
     for branch, _, (points,) in loaded.map.split(loaded.read(0, _POINTS)):
         for point in points:
             (jacobian,) = torch.func.jacrev(branch.function)(point)
@@ -84,7 +85,7 @@ def _check_forward(loaded: MapWithPoints, chain: Chain) -> Check:
     return verdict(float(np.max(errors)), tolerance, len(errors), compared, _REMEDY)
 
 
-def _through(weights: Floats, biases: Floats, points: Floats) -> tuple[Floats, float]:
+def _through(weights: Sequence[Floats], biases: Sequence[Floats], points: Floats) -> tuple[Floats, float]:
     """The outputs at `points` [n, d], and the size that their rounding error is in proportion to.
 
     That is the sum, over layers, of the size of a layer's result times the norm of the layers after it. Where layers

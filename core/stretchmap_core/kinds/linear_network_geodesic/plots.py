@@ -1,10 +1,32 @@
-"""The plot of a linear network's geodesic."""
+"""The plots of a linear network's geodesic, and of a training run beside it."""
 
 import numpy as np
 
 from stretchmap_core.kinds.linear_network_geodesic.geodesic import Geodesic
 from stretchmap_core.kinds.linear_network_geodesic.roots import Frames
 from stretchmap_core.report.style import BLUE, ORANGE, logarithmic, new_axes, png
+from stretchmap_core.riemann.planes import View
+from stretchmap_core.spec.arrays import Floats
+
+
+def linear_network_plots(path: Geodesic | None, run: Floats | None) -> dict[str, bytes]:
+    """`run` holds the [checkpoints, d, d] matrices of any training run."""
+    plots = {"path.png": plot_singular_values(path)} if path else {}
+    return plots if run is None else {"trajectory.png": _plot_run(path, run), **plots}
+
+
+def _plot_run(path: Geodesic | None, run: Floats) -> bytes:
+    lines = {"training run": run} | ({"geodesic": path.matrices(np.linspace(0, 1, 101))} if path else {})
+    flat = {name: each.reshape(len(each), -1) for name, each in lines.items()}
+    view = View.widest(np.concatenate(list(flat.values())), "end-to-end matrix")
+    axes = new_axes("The training run beside the shortest path", *view.labels)
+    for (name, points), style, colour in zip(flat.items(), ("o-", "-"), (ORANGE, BLUE), strict=False):
+        axes.plot(*view.project(points).T, style, color=colour, markersize=3.5, label=name)
+    for name, place in zip(("start", "end"), view.project(flat["training run"][[0, -1]]), strict=True):
+        axes.annotate(name, place, xytext=(4, 4), textcoords="offset points")
+    axes.set_aspect("equal", "datalim")
+    axes.legend(frameon=False)
+    return png(axes)
 
 
 def plot_singular_values(path: Geodesic) -> bytes:

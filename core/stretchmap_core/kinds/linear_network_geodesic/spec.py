@@ -7,13 +7,15 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 from stretchmap_core.spec.base import AnswerModel, RequestModel, ResourceId
 from stretchmap_core.spec.errors import StretchmapError
 from stretchmap_core.spec.kind import Guard, Kind
-from stretchmap_core.spec.markers import Flag, MayDiffer, NamesModel, StatisticsOnly
+from stretchmap_core.spec.markers import Flag, MayDiffer, Meaning, NamesModel, StatisticsOnly
 from stretchmap_core.spec.paths import PATH_LENGTH
 from stretchmap_core.spec.requests import BaseRequest
 from stretchmap_core.spec.results import BaseResult, Check
 
 LARGEST_SIZE = 32
 LARGEST_DEPTH = 100
+LARGEST_WIDTH = 512
+_MOST_VIA = 200
 
 
 def _within_limit(rows: Any) -> Any:
@@ -33,7 +35,7 @@ def _square(rows: list[list[float]]) -> list[list[float]]:
 
 
 class LinearModel(RequestModel):
-    """An uploaded model that is a chain of square dense layers with no activations."""
+    """An uploaded model that is a chain of dense layers with no activations, and has as many outputs as inputs."""
 
     model: ResourceId
     """The model's id."""
@@ -48,7 +50,7 @@ Matrix = Annotated[
 End = Annotated[
     Annotated[Matrix, Tag("matrix")] | Annotated[LinearModel, Tag("model")],
     Discriminator(lambda end: "model" if isinstance(end, dict | LinearModel) else "matrix"),
-    NamesModel(or_values=True),
+    NamesModel(or_values=True, in_order=True),
     Flag(help="A linear model's file, or a square matrix as JSON or in a .npy or .json file."),
 ]
 
@@ -62,6 +64,11 @@ class LinearNetworkGeodesicRequest(BaseRequest):
     """Where the path starts: a square matrix X of y = X x, as a list of at most 32 rows, or `{"model": id}`."""
     end: End = Field(examples=[[[2.5, 1.5], [1.5, 2.5]]])
     """Where it ends, in the same way and of the same size."""
+    # Answers repeat the request, and 0.1.0's schema of it refuses unknown fields. So they show this only if it is used.
+    via: Annotated[
+        list[End] | None, Flag(help="A checkpoint between the two, in the order of training. Give it once for each.")
+    ] = Field(None, max_length=_MOST_VIA, examples=[[[[3.0, 0.5], [0.5, 2.0]]]], exclude_if=lambda ends: ends is None)
+    """The checkpoints of a training run between the two, in order. It adds `trajectory`."""
     depth: Annotated[int | None, StatisticsOnly(), MayDiffer()] = Field(None, ge=1, le=LARGEST_DEPTH, examples=[3])
     """N, the number of layers. Default: that of the uploaded models; two matrices need it."""
     samples: int = Field(51, ge=2, le=201, examples=[51])
@@ -90,7 +97,7 @@ class LinearModelInfo(AnswerModel):
 
 
 class WeightLine(AnswerModel):
-    """The straight line between the weights of two models of the same depth."""
+    """The straight line between the weights of two models of the same shape."""
 
     length: float = Field(examples=[1.9])
     """Its Euclidean length over all layers' weights."""
@@ -98,6 +105,21 @@ class WeightLine(AnswerModel):
     """The largest imbalance at 101 points of it, the ends included."""
     stays_balanced: bool = Field(examples=[False])
     """Whether `max_imbalance` is at most 1e-5."""
+
+
+class Trajectory(AnswerModel):
+    """The way of a training run from `start` through `via` to `end`, beside the shortest."""
+
+    length: Annotated[float | None, Meaning("how far the run went")] = Field(examples=[4.24])
+    """The sum of the distances between neighbours; null if a step touches or crosses a singular matrix."""
+    excess: Annotated[float | None, Meaning("how many times as far the run went as it had to")] = Field(examples=[1.34])
+    """That over the shortest path's `length`: 1 for a run that follows it."""
+    steps: list[float | None] = Field(examples=[[2.83, 1.41]])
+    """Each of those distances, null where there is none."""
+    measured_length: float = Field(examples=[4.24])
+    """The sum of those that are not null."""
+    weight_length: float | None = Field(examples=[4.24])
+    """The Euclidean distance that the weights themselves travel, if all are models of one shape."""
 
 
 class LinearNetworkChecks(AnswerModel):
@@ -122,19 +144,22 @@ class LinearNetworkChecks(AnswerModel):
 
 
 class LinearNetworkGeodesicResult(BaseResult):
-    """The shortest path found between two end-to-end matrices."""
+    """The shortest path found between two end-to-end matrices.
 
-    length: Annotated[float, PATH_LENGTH] = Field(examples=[0.982462])
+    With `via`, or with wide hidden layers, ends that no path joins are no error: what needs the path is then null.
+    """
+
+    length: Annotated[float | None, PATH_LENGTH] = Field(examples=[0.982462])
     """The path's length in the metric g(Z, Z) = tr(Zᵀ A⁻¹(Z))."""
     lower_bound: float = Field(examples=[0.972])
     """No path between these ends is shorter than this."""
-    method: Literal["closed_form", "numerical"] = Field(examples=["numerical"])
+    method: Literal["closed_form", "numerical"] | None = Field(examples=["numerical"])
     """How the path was found."""
     proven_shortest: bool = Field(examples=[False])
     """True for a closed form that meets `lower_bound`. Any other path is only the shortest found."""
     converged: bool = Field(examples=[True])
     """Whether the path is a geodesic: `residual` is at most 1e-4. If not, `length` is only an upper bound."""
-    residual: float = Field(examples=[3.1e-7])
+    residual: float | None = Field(examples=[3.1e-7])
     """How far the path is from solving Hamilton's equations, relative to its momentum; 0 for a closed form."""
     iterations: int = Field(examples=[120])
     """The solver's steps, over all the paths that it started from."""
@@ -153,7 +178,9 @@ class LinearNetworkGeodesicResult(BaseResult):
     end_model: LinearModelInfo | None
     """Null when `end` is a matrix."""
     weight_line: WeightLine | None
-    """Null unless both ends are models of the same depth."""
+    """Null unless both ends are models of the same shape."""
+    trajectory: Trajectory | None = None
+    """Present with `via`."""
     checks: LinearNetworkChecks
     """What was verified."""
 
@@ -163,6 +190,6 @@ KIND = Kind(
     result=LinearNetworkGeodesicResult,
     title="Between two linear networks",
     help="Join two linear networks by the shortest path.",
-    guards=[Guard("length", "ratio")],
+    guards=[Guard("length", "ratio"), Guard(r"trajectory\.excess", "ratio", lower=False)],
     subject=lambda result: {"size": result["size"], "depth": result["depth"]},
 )

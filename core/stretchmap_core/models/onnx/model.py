@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 from torch import Tensor
 
 from stretchmap_core.graph import marks
@@ -94,9 +94,7 @@ class OnnxModel:
         return values
 
     def reference(self, names: Sequence[str]) -> Reference:
-        tensor_of = {layer: name for name, layers in self._layers.items() for layer in layers}
-        own = [tensor_of.get(name, name) for name in names]
-        own = [self._zipped[name][0] if name in self._zipped else name for name in own]
+        own = self._in_file(names)
         known = {*self._graph.inputs, *self._graph.constants, *(y for node in self._graph.nodes for y in node.outputs)}
         if unknown := [name for name in own if name not in known]:
             raise ReferenceUnavailableError(f"the file has no tensor {unknown[0]!r}")
@@ -109,6 +107,23 @@ class OnnxModel:
             return [results[name] for name in own]
 
         return compute
+
+    def excerpt(self, start: str, dtype: torch.dtype, ends: Sequence[str]) -> ModelProto:
+        """A model that stands alone, from the tensor `start` of this type to `ends`. Its first input is `start`."""
+        (own,), whole = (
+            self._in_file([start]),
+            runtime.Part(self._model, self._graph, self._external, self._in_file(ends)),
+        )
+        model = (
+            whole if own in self._graph.inputs else whole.taking({own: torch.empty(0, dtype=dtype)})
+        ).with_weights()
+        model.graph.input.sort(key=lambda port: port.name != own)
+        return model
+
+    def _in_file(self, names: Sequence[str]) -> list[str]:
+        tensor_of = {layer: name for name, layers in self._layers.items() for layer in layers}
+        own = [tensor_of.get(name, name) for name in names]
+        return [self._zipped[name][0] if name in self._zipped else name for name in own]
 
     @contextmanager
     def _marking(self, node: Node, values: Mapping[str, Value]) -> Iterator[None]:

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi import onnxruntime_pybind11_state as bindings
 from torch import Tensor
@@ -99,6 +100,13 @@ class Part:
             cut = replace(graph, inputs=[*graph.inputs, *given], nodes=nodes, declared={**graph.declared, **declared})
             self._taking[key] = Part(model, cut, external, self._names)
         return self._taking[key]
+
+    def with_weights(self) -> ModelProto:
+        """The part as a model that holds all its weights, those from external files too."""
+        model = deepcopy(self._model)
+        del model.graph.input[len(self._types) :]
+        model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in self._weights.items())
+        return model
 
     def _use_evaluator(self, refusal: Exception) -> None:
         try:

@@ -1,0 +1,1 @@
+"""The mean of latent points, as the decoder measures distances."""
