@@ -15,10 +15,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-from sklearn.datasets import load_digits
 from stochman.manifold import EmbeddedManifold
 from torch import Tensor, nn
 
+from benchmarks.decoders import DECODERS, train
 from stretchmap_core.graph.branch import Branch
 from stretchmap_core.graph.capture import capture
 from stretchmap_core.graph.program import Program
@@ -31,7 +31,6 @@ from stretchmap_core.riemann.relaxation import FIRST_DAMPING, relax
 Value = TypeVar("Value")
 
 PAIRS, CHORDS = 32, 1024
-DECODERS = [(2, nn.ELU), (8, nn.Tanh), (8, nn.ReLU)]
 EVERY_PAIR = torch.arange(PAIRS)
 
 
@@ -41,26 +40,6 @@ class Peer(EmbeddedManifold):
 
     def embed(self, points: Tensor, jacobian: bool = False) -> Tensor:
         return self.decoder(points)
-
-
-def train(latents: int, activation: type[nn.Module]) -> tuple[nn.Module, Tensor]:
-    """A digits VAE's decoder, and [pairs, 2, latents] ends among the codes of its data."""
-    torch.manual_seed(0)
-    images = torch.tensor(load_digits().data / 16).float()
-    encoder = nn.Sequential(nn.Linear(64, 128), activation(), nn.Linear(128, 2 * latents))
-    decoder = nn.Sequential(nn.Linear(latents, 64), activation(), nn.Linear(64, 128), activation(), nn.Linear(128, 64))
-    optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], 3e-3, fused=True)
-    for _ in range(1500):
-        batch = images[torch.randint(len(images), (128,))]
-        mean, log_variance = encoder(batch).chunk(2, dim=1)
-        logits = decoder(mean + (log_variance / 2).exp() * torch.randn_like(mean))
-        divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum() / 2
-        optimizer.zero_grad()
-        (nn.functional.binary_cross_entropy_with_logits(logits, batch, reduction="sum") + divergence / 4).backward()
-        optimizer.step()
-    codes = encoder(images[torch.randperm(len(images))[: 2 * PAIRS]])[:, :latents].detach()
-    # Frozen, so that the peer computes no gradients of weights.
-    return decoder.append(nn.Sigmoid()).requires_grad_(False), codes.reshape(PAIRS, 2, latents).double()
 
 
 def captured(decoder: nn.Module, sample: Tensor) -> MapEvaluator:
@@ -92,7 +71,8 @@ def first_steps(evaluator: MapEvaluator, ends: Tensor, steps: int) -> Tensor:
 
 
 def compare(latents: int, activation: type[nn.Module]) -> str:
-    decoder, ends = train(latents, activation)
+    decoder, codes = train(latents, activation)
+    ends = codes[: 2 * PAIRS].reshape(PAIRS, 2, latents).double()
     exact, evaluator, times = copy.deepcopy(decoder).double(), captured(decoder, ends[0, :1]), uniform(1, CHORDS + 1)
 
     def lengths(points: Tensor) -> Tensor:
@@ -105,7 +85,9 @@ def compare(latents: int, activation: type[nn.Module]) -> str:
     for steps in range(1, 2 * geodesics.COARSE_STEPS + 1):
         if lengths(first_steps(evaluator, ends, steps)).mean() <= peer.mean():
             seconds = timed(lambda steps=steps: first_steps(evaluator, ends, steps))[1]
-            reached = f"{seconds:.2f} s, {steps} steps: {peer_seconds / seconds:.1f}x"
+            # Ours also gives the straight line's length, which the peer does not, and starts from that.
+            share = timed(lambda: measure(evaluator, polylines(ends), EVERY_PAIR))[1] / seconds
+            reached = f"{seconds:.2f} s, {steps} steps: {peer_seconds / seconds:.1f}x ({share:.0%} on the line)"
             break
 
     lines = polylines(ends)

@@ -12,39 +12,21 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
-from train_digits import split
+from train_digits import LATENTS, split, train_vae
 
 from stretchmap import Client
 from stretchmap_core.training.loss import flattening_loss
 
 SEEDS = (0, 1, 2)
-LATENTS = 2
-STEPS, BATCH = 2000, 96
 METRIC = {"type": "bernoulli"}
 PAIRS = 32
 
 
 def train(images: Tensor, weight: float, seed: int) -> tuple[nn.Module, nn.Module]:
-    """The encoder gives a mean and a log variance for each latent, and the decoder a logit for each pixel."""
-    torch.manual_seed(seed)
-    encoder = nn.Sequential(nn.Linear(64, 96), nn.SiLU(), nn.Linear(96, 2 * LATENTS))
-    decoder = nn.Sequential(nn.Linear(LATENTS, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
-    optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], lr=1e-2, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    for _ in range(STEPS):
-        batch = images[torch.randint(len(images), (BATCH,))]
-        mean, log_variance = encoder(batch).chunk(2, dim=1)
-        z = mean + (log_variance / 2).exp() * torch.randn_like(mean)
-        divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum() / 2
-        loss = (binary_cross_entropy_with_logits(decoder(z), batch, reduction="sum") + divergence) / BATCH
-        if weight:
-            loss = loss + weight * flattening_loss(decoder, z.detach(), METRIC, logits=True, relative=True)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        schedule.step()
-    return encoder.eval(), decoder.append(nn.Sigmoid()).eval()
+    def penalty(decoder: nn.Module, z: Tensor) -> Tensor:
+        return weight * flattening_loss(decoder, z.detach(), METRIC, logits=True, relative=True)
+
+    return train_vae(images, seed, penalty if weight else None)
 
 
 @torch.no_grad()

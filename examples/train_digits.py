@@ -6,6 +6,7 @@ Writes digits.onnx, and the held-out images as digits.npy.
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from torch import nn
 
 SEED = 0
 EPOCHS = 60
+# For the VAE.
+LATENTS, STEPS, BATCH = 2, 2000, 96
 
 
 def split() -> list[np.ndarray]:
@@ -26,16 +29,45 @@ def split() -> list[np.ndarray]:
     )
 
 
-def train(images: torch.Tensor, labels: torch.Tensor) -> nn.Module:
-    torch.manual_seed(SEED)
+def train(
+    images: torch.Tensor, labels: torch.Tensor, seed: int = SEED, on_epoch: Callable = lambda *_: None
+) -> nn.Module:
+    """`on_epoch` is called before each epoch, with its number from 0 and the network."""
+    torch.manual_seed(seed)
     network = nn.Sequential(nn.Linear(64, 48), nn.Tanh(), nn.Linear(48, 32), nn.Tanh(), nn.Linear(32, 10))
     optimizer = torch.optim.AdamW(network.parameters(), lr=3e-3, weight_decay=1e-2)
-    for _ in range(EPOCHS):
+    for epoch in range(EPOCHS):
+        on_epoch(epoch, network)
         for batch in torch.randperm(len(images)).split(64):
             optimizer.zero_grad()
             nn.functional.cross_entropy(network(images[batch]), labels[batch]).backward()
             optimizer.step()
     return network.eval()
+
+
+def train_vae(images: torch.Tensor, seed: int = SEED, penalty: Callable | None = None) -> tuple[nn.Module, nn.Module]:
+    """The encoder gives a mean and a log variance for each latent, and the decoder the pixels.
+
+    `penalty` takes the decoder, still without its sigmoid, and a batch of latents. It is added to the loss.
+    """
+    torch.manual_seed(seed)
+    encoder = nn.Sequential(nn.Linear(64, 96), nn.SiLU(), nn.Linear(96, 2 * LATENTS))
+    decoder = nn.Sequential(nn.Linear(LATENTS, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
+    optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], lr=1e-2, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    for _ in range(STEPS):
+        batch = images[torch.randint(len(images), (BATCH,))]
+        mean, log_variance = encoder(batch).chunk(2, dim=1)
+        z = mean + (log_variance / 2).exp() * torch.randn_like(mean)
+        divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum() / 2
+        loss = (nn.functional.binary_cross_entropy_with_logits(decoder(z), batch, reduction="sum") + divergence) / BATCH
+        if penalty:
+            loss = loss + penalty(decoder, z)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+    return encoder.eval(), decoder.append(nn.Sigmoid()).eval()
 
 
 def main() -> None:

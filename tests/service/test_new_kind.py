@@ -35,7 +35,7 @@ class {name}Request({base}):
 class {name}Result(BaseResult):
     opened: int
 
-KIND = Kind(request={name}Request, result={name}Result, title="The {name}", help="Open models.")
+KIND = Kind(request={name}Request, result={name}Result, question="Which?", help="Open models.")
 """
 SEVERAL_COMPUTE = """
 from stretchmap_core.measure.runtime import Output
@@ -99,8 +99,8 @@ def test_the_service_describes_runs_reports_and_judges_it(extended):
         assert "AmplificationResult" in json.dumps(schemas["Analysis"]["properties"]["result"])
 
         form = http.get("/").text
-        assert '<option value="amplification">Amplified points</option>' in form
-        assert re.search(r'data-only="amplification"[^>]*>Factors\s+<input name="factors" data-type="numbers"', form)
+        assert re.search(r'<option value="amplification" data-question="How many[^>]*>Amplification</option>', form)
+        assert re.search(r'data-kinds="amplification"[^>]*>Factors\s+<input name="factors" data-type="numbers"', form)
 
         model = upload(http, "model", linear_onnx())
         body = {"kind": "amplification", "model": model, "points": {"normal": {"count": 8}}, "factors": [2, 5]}
@@ -115,10 +115,10 @@ def test_the_service_describes_runs_reports_and_judges_it(extended):
         verdict = http.post(f"{path}/verdict", json={"rules": rules}).json()
         assert [rule["passed"] for rule in verdict["rules"]] == [False, True]
 
-        # The pair's second model is chosen among the uploads, but a list of models has no place in the form.
+        # Each field that takes a model, or a list of them, has a box to drop files in.
         form = http.get("/").text
-        assert re.search(rf'<select name="baseline" data-type="model">(?s:(?!</select>).)*value="{model}"', form)
-        assert ('<option value="pair">' in form, '<option value="series">' in form) == (True, False)
+        assert re.search(r'id="baseline" data-kinds="[^"]*pair', form)
+        assert re.search(r'id="checkpoints" data-kinds="[^"]*series[^>]*data-list', form)
 
 
 def test_it_has_a_command_a_summary_and_a_first_policy(folder, extended):

@@ -80,11 +80,10 @@ class Dataset:
     def info(self) -> DatasetInfo:
         """Describe the dataset's arrays and columns for a user who inspects it."""
         columns = self._table.columns if self._table else []
-        counts = [rows.count for rows in self._arrays.values()] + ([self._table.values.count] if self._table else [])
         faults = [Notice("bad_cell", column.fault) for column in columns if column.fault]
         return DatasetInfo(
             format=self.format,
-            count=max(counts),
+            count=self._most_rows(),
             arrays=[
                 ArrayInfo(
                     name=name,
@@ -96,7 +95,11 @@ class Dataset:
                 )
                 for name, rows in self._arrays.items()
             ],
-            columns=[ColumnInfo(name=column.name, dtype=TEXT if column.fault else column.dtype) for column in columns],
+            columns=[
+                ColumnInfo(name=column.name, dtype=TEXT if column.fault else column.dtype, is_index=column.index)
+                for column in columns
+            ],
+            first_rows=self._table.first_rows() if self._table else [],
             warnings=self.notices + self.hints + faults[:8],
         )
 
@@ -175,7 +178,7 @@ class Dataset:
 
     def ids(self) -> Array | None:
         """What the dataset calls each of the points: its file's name, or its cell in an index or a column of ids."""
-        count = self._arrays[self._chosen].count if self._chosen else self.info().count
+        count = self._arrays[self._chosen].count if self._chosen else self._most_rows()
         if self._ids is not None and len(self._ids) == count:
             return self._ids
         single = (name for name, rows in self._arrays.items() if (rows.count, rows.shape) == (count, ()))
@@ -205,6 +208,9 @@ class Dataset:
 
     def add_arrays(self, arrays: Mapping[str, Rows]) -> None:
         self._arrays |= arrays
+
+    def _most_rows(self) -> int:
+        return max(rows.count for rows in (*self._arrays.values(), *([self._table.values] if self._table else [])))
 
     def _numeric(self) -> list[str]:
         return [name for name, rows in self._arrays.items() if not _is_text(rows)]

@@ -21,7 +21,7 @@ from stretchmap_core.inputs.text.files import read_text
 from stretchmap_core.inputs.wording import invalid, listing, quoted
 from stretchmap_core.models.archive import is_litter
 from stretchmap_core.spec.errors import Notice
-from stretchmap_core.spec.media import IMAGES, MEDIA, SOUND, Medium
+from stretchmap_core.spec.media import IMAGES, MEDIA, ONNX_START, SOUND, Medium
 
 _MEDIA_FORMATS = ", ".join(name for medium in MEDIA for name in medium.formats)
 _FORMATS = f".npy, .npz, safetensors, .pt, Parquet, .xlsx, .h5ad, {_MEDIA_FORMATS}. Save a table as CSV UTF-8"
@@ -38,6 +38,7 @@ _SIGNATURES = {
 }
 # Files that people take for datasets, and what to tell them.
 _FOREIGN = {
+    ONNX_START: "an ONNX model, not a dataset. Upload it as the model, and its inputs as the dataset",
     rb"\x80[\x02-\x05]": "a Python pickle, which could run code and is never loaded. Save the array with numpy.save",
     rb"MATLAB \d": "a MATLAB file. Save the array with numpy.save",
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a|.{257}ustar": (
@@ -101,7 +102,7 @@ def _open_file(path: Path, scratch: Scratch, *, archives_left: int = 2) -> Datas
         case "pt":
             return read_pt(path, scratch)
     if not head:
-        raise invalid("The file is empty.")
+        raise invalid("The file is empty. Save it again, and upload that.")
     for signature, description in _FOREIGN.items():
         if re.match(signature, head, re.DOTALL):
             raise invalid(f"The file is {description}.")
@@ -119,7 +120,9 @@ def _open_zip(path: Path, scratch: Scratch, archives_left: int) -> Dataset:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError) as error:
-        raise invalid("The file starts as a zip, .npz or .pt archive, but is cut short or damaged.") from error
+        raise invalid(
+            "The file starts as a zip, .npz or .pt archive, but is cut short or damaged. Copy or save it again."
+        ) from error
     inner = {name.partition("/")[2] for name in names}
     if inner & {"constants.pkl", "archive_format"}:
         raise invalid("The file is a model, not a dataset. Upload it as a model.")

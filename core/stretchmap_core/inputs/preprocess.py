@@ -176,4 +176,10 @@ def _explain(rows: Rows, wanted: Wanted | None, advice: str) -> str:
             sentences.append("If the points are the columns of the data, save it transposed.")
         elif len(rows.shape) == 1 and surplus > 0:
             sentences.append("List the features in `points.columns`.")
+        elif not advice:
+            sentences.append(
+                f"Give data with {math.prod(fixed):,} values in each row, prepared as it was for training. If these "
+                f"are "
+                'values of a tensor inside the model, name that as `input`, and set "at": "map_input".'
+            )
     return " ".join(filter(None, sentences))

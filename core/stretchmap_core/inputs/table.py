@@ -14,6 +14,7 @@ from stretchmap_core.inputs.wording import NEEDS_TOKENIZER, invalid, listing, qu
 from stretchmap_core.spec.errors import Notice
 
 TEXT = "string"
+_SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_LETTERS = 5, 100, 60
 
 _ID_NAME = re.compile(r"(.*[ _.-])?(ids?|uuid|barcode)|names?|files?([ _]?names?)?|paths?", re.IGNORECASE)
 _INDEX_NAME = re.compile(r"#|id|idx|index|row|row[ _]?(id|no|num|number|names?)|level_0", re.IGNORECASE)
@@ -73,6 +74,8 @@ class Table:
     """One value per column: NaN where the cell is no number."""
     cells: Callable[[int], Array]
     """The column at a position as the file has it, for labels."""
+    first_cells: Callable[[int, int], Array] | None = None
+    """So many of the first cells at a position, if `cells` would read the whole file for them."""
 
     @classmethod
     def of_matrix(cls, rows: Rows) -> "Table":
@@ -116,6 +119,18 @@ class Table:
             # An accent typed in two ways must not split a class in two.
             return np.array([unicodedata.normalize("NFC", cell) for cell in self.cells(position).tolist()])
         return self.column(position).read(0, self.values.count)
+
+    def first_rows(self) -> list[list[str]]:
+        """A few rows as text, to show a user what was read."""
+        count, shown = min(self.values.count, _SHOWN_ROWS), []
+        numbers = self.values.read(0, count)
+        for at, column in enumerate(self.columns[:_SHOWN_COLUMNS]):
+            if column.dtype == TEXT or column.fault:
+                texts = map(str, self.first_cells(at, count) if self.first_cells else self.cells(at)[:count])
+                shown.append([text if len(text) <= _SHOWN_LETTERS else f"{text[:_SHOWN_LETTERS]}…" for text in texts])
+            else:
+                shown.append(["" if np.isnan(each) else f"{each:.7g}" for each in numbers[:, at].astype(np.float64)])
+        return [list(row) for row in zip(*shown, strict=True)]
 
     def id_columns(self) -> Iterator[Array]:
         """The columns that may say which row is which, the likeliest first. As text, 007 keeps its zeros."""

@@ -1,16 +1,17 @@
 """What `stretchmap.analyze` returns: the service's result, and the forms in which a researcher needs it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stretchmap_core.library import display
 from stretchmap_core.library.annotated_data import write_to_anndata
 from stretchmap_core.library.flat import Archive, flat_numbers, table_columns
+from stretchmap_core.measure.artifacts import write_artifacts
 from stretchmap_core.measure.runtime import Output
-from stretchmap_core.report.artifacts import write_artifacts
 from stretchmap_core.report.point_files import table_file
 from stretchmap_core.spec.errors import StretchmapError
 from stretchmap_core.spec.point_tables import table_format
@@ -24,9 +25,13 @@ class Analysis:
     """A finished analysis of any kind. It describes the model as it was at the call, however that has changed since."""
 
     def __init__(
-        self, request: BaseRequest, output: Output, restoring: Callable[[], AbstractContextManager[object]]
+        self,
+        request: BaseRequest,
+        output: Output,
+        restoring: Callable[[], AbstractContextManager[object]],
+        names: Mapping[str, str],
     ) -> None:
-        """`restoring()` sets the process up for drawing, and puts it back afterwards."""
+        """`restoring()` sets the process up for drawing, and puts it back afterwards. `names` are the files', by id."""
         self.request = request
         """The request that the arguments stand for, with made-up ids for the model and the data."""
         self.result: Any = output.result
@@ -36,7 +41,7 @@ class Analysis:
         self.files = dict(output.files)
         """The content of any other artifact, by its file name, such as `flatten`'s decoder.onnx."""
         self._plots: display.Plots | Callable[[], dict[str, bytes]] = output.draw
-        self._restoring = restoring
+        self._restoring, self._names, self._date = restoring, names, datetime.now(UTC)
 
     @property
     def samples(self) -> Archive:
@@ -94,8 +99,8 @@ class Analysis:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         archives = {f"{name}.npz": arrays for name, arrays in self.arrays.items()}
-        names = write_artifacts(folder, self.request, self.result, self.plots(), archives, self.files)
-        return [folder / name for name in names]
+        output = Output(self.result, archives, lambda: dict(self.plots()), self.files)
+        return [folder / name for name in write_artifacts(folder, self.request, output, self._names, self._date)]
 
     def save_samples(self, path: str | os.PathLike[str]) -> Path:
         """Write the per-point table that the service offers, as a `.csv` or `.parquet` file."""

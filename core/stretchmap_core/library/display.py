@@ -7,6 +7,7 @@ from jinja2 import Template
 from markupsafe import Markup
 
 from stretchmap_core.report.html import embedded, environment
+from stretchmap_core.spec.catalog import KINDS
 from stretchmap_core.spec.requests import BaseRequest
 from stretchmap_core.spec.results import BaseResult, MapResult
 
@@ -51,7 +52,7 @@ def as_html(request: BaseRequest, result: BaseResult) -> str:
 
 
 def _heading(request: BaseRequest, result: BaseResult) -> str:
-    title = f"{str(getattr(request, 'kind', '')).replace('_', ' ').capitalize()} analysis"
+    title = KINDS[request.kind].title
     if not isinstance(result, MapResult):
         return title
     used = result.map

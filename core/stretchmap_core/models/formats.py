@@ -20,6 +20,7 @@ _EXPORT_TORCH = (
     '    torch.export.save(program, "model.pt2")'
 )
 _CHECKPOINT = f"a state dict or a pickled module from torch.save, which holds no computation graph. {_EXPORT_TORCH}"
+_NO_MODEL = "If these files are data, upload them as the dataset. A model that is cut short must be copied again."
 _KERAS = 'a Keras or HDF5 file. Export it with model.export("model.onnx", format="onnx").'
 _ORT = (
     "a file in onnxruntime's own .ort format, which cannot be converted back. Use the .onnx file that it was made from."
@@ -64,7 +65,7 @@ def open_model(place: Path, scratch: Path, unpacked_limit: int) -> Model:
     if chosen is None:
         raise _invalid(
             f"The upload holds {len(models)} whole ONNX, TorchScript or .pt2 models ({names or 'no files'}). "
-            "Upload exactly one, with its external data if it has any."
+            + ("Upload exactly one, with its external data if it has any." if models else _NO_MODEL)
         )
     model = _open(top / chosen, folder)
     model.companions = Companions.among(files, top / chosen)

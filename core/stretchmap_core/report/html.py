@@ -4,16 +4,25 @@ import base64
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from stretchmap_core.report.quantities import change, clearest_changes, tables
+from stretchmap_core.report import symbols
+from stretchmap_core.report.changes import Changes, change
+from stretchmap_core.report.overlays import overlays
+from stretchmap_core.report.quantities import tables
 from stretchmap_core.report.request_text import RequestText
+from stretchmap_core.report.rounding import digits_apart, rounded
+from stretchmap_core.spec.catalog import KINDS
+from stretchmap_core.spec.kind import Kind
+from stretchmap_core.spec.point_views import PointView
 from stretchmap_core.spec.requests import BaseRequest
 from stretchmap_core.spec.results import BaseResult
+from stretchmap_core.spec.titles import models_title, points_title
 
 _MOST_VALUES = 6
 _MOST_CHARACTERS = 600
@@ -28,7 +37,28 @@ class Report:
     plots: Mapping[str, str]
     """Each picture's URL, by name."""
     versions: str
-    name: str = ""
+    names: Mapping[str, str]
+    """What each model and dataset is called, by id."""
+    date: datetime
+    views: Sequence[PointView] = ()
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.request.kind]
+
+    @property
+    def models(self) -> str:
+        return models_title(self.request, self.names)
+
+    @property
+    def points(self) -> str:
+        return points_title(self.request, self.names)
+
+    @property
+    def point_count(self) -> int | None:
+        parts = [self.result, *(value[0] for _, value in self.result if isinstance(value, list) and value)]
+        counts = (each.samples.requested for each in parts if hasattr(each, "samples"))
+        return next(counts, getattr(self.result, "count", None))
 
     @cached_property
     def request_text(self) -> RequestText:
@@ -66,8 +96,12 @@ def environment(*packages: str) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    made.filters.update(value=_value, prose=_prose, heading=_heading)
-    made.globals.update(tables=tables, change=change, clearest_changes=clearest_changes)
+    made.filters.update(
+        value=_value, prose=_prose, heading=_heading, explained=symbols.explained, digits_apart=digits_apart
+    )
+    made.globals.update(
+        tables=tables, change=change, changes=Changes.between, overlays=overlays, NOTE=symbols.NOTE, KINDS=KINDS
+    )
     return made
 
 
@@ -80,8 +114,7 @@ def _value(value: Any, digits: int = 4) -> str:
         case int():
             return f"{value:,}"
         case float():
-            # Rounded twice, so that 1200 is not written 1.2e+03.
-            return f"{float(f'{value:.{digits}g}'):g}"
+            return rounded(value, digits)
         case list() | tuple():
             return _values(value)
     text = str(value)
@@ -95,7 +128,8 @@ def _values(values: Sequence[Any]) -> str:
         inner = inner[0]
     if len(shape) > 1:
         return f"{' × '.join(map(str, shape))} values"
-    listed = ", ".join(_value(each, 3) for each in values[:_MOST_VALUES])
+    digits = digits_apart(values[:_MOST_VALUES], 3)
+    listed = ", ".join(_value(each, digits) for each in values[:_MOST_VALUES])
     return f"{listed}, … ({len(values):,} values)" if len(values) > _MOST_VALUES else listed or "none"
 
 

@@ -3,19 +3,19 @@
 Everything takes a sequence of results and lines them up: one for a report, two for a comparison.
 """
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel
 
+from stretchmap_core.report.rounding import digits_apart
 from stretchmap_core.spec.groups import Group, group_name
-from stretchmap_core.spec.markers import Label, marked
+from stretchmap_core.spec.markers import ByDifference, Label, ListsPoints, Marker, Meaning, PairsBy, marked
 from stretchmap_core.spec.results import BaseResult, Means, Summary
 
 MOST_ITEMS = 32
-_MOST_CHANGES = 4
+_MOST_COORDINATES = 3
 _BOOKKEEPING = frozenset({"map", "samples"})
 # These have their own places on the page.
 _SHOWN_APART = frozenset({"findings", "warnings", "checks", "token_directions"})
@@ -29,6 +29,10 @@ class Cell:
     median: float | None = None
     """Only when a few points dominate the value. It is then shown first, and the standard error is not."""
 
+    @property
+    def typical(self) -> Any:
+        return self.value if self.median is None else self.median
+
 
 @dataclass(frozen=True)
 class Quantity:
@@ -37,6 +41,15 @@ class Quantity:
     label: str
     meaning: str
     cells: list[Cell]
+    by_difference: bool = False
+
+    @property
+    def digits(self) -> int:
+        """Enough for no two of the numbers in its row to look the same, unless they are."""
+        numbers = [value for cell in self.cells for value in (cell.value, cell.median)]
+        if len(self.cells) == 1 and (spread := self.cells[0].spread):
+            numbers += [spread.min, spread.p05, spread.p50, spread.p95, spread.max]
+        return digits_apart(numbers)
 
 
 @dataclass(frozen=True)
@@ -57,16 +70,9 @@ class Series:
     meaning: str
     count: int
     shown: Sequence[int | str]
-    """The items' positions, or the groups' names."""
+    """The items' positions, or the names or values that they are paired by."""
     quantities: list[Quantity]
-
-
-@dataclass(frozen=True)
-class Change:
-    difference: float
-    relative: float | None
-    within_error: bool | None
-    """Null when a side has no standard error."""
+    lists_points: bool = False
 
 
 def tables(results: Sequence[BaseResult]) -> list[Section | Series]:
@@ -80,8 +86,8 @@ def tables(results: Sequence[BaseResult]) -> list[Section | Series]:
         if [quantity.path for quantity in quantities] == [name]:
             loose += quantities
         elif quantities:
-            title = _label(results, name)
-            inner = [Quantity(q.path, q.label.removeprefix(f"{title}: "), q.meaning, q.cells) for q in quantities]
+            title = label_of(results, name)
+            inner = [replace(each, label=each.label.removeprefix(f"{title}: ")) for each in quantities]
             found.append(Section(title, meaning, inner))
         found += [part for part in parts if isinstance(part, Series)]
     if loose:
@@ -89,31 +95,15 @@ def tables(results: Sequence[BaseResult]) -> list[Section | Series]:
     return sorted(found, key=lambda table: table.title in _BOOKKEEPING)
 
 
-def clearest_changes(old: BaseResult, new: BaseResult) -> Section:
-    """The few numbers that moved by the most standard errors, if any moved beyond sampling error."""
-
-    def errors_apart(quantity: Quantity) -> float:
-        before, after = quantity.cells
-        spread = math.hypot(before.stderr or 0, after.stderr or 0)
-        return abs(after.value - before.value) / spread if spread else math.inf
-
-    single = [each for table in tables([old, new]) if isinstance(table, Section) for each in table.quantities]
-    moved = [each for each in single if (found := change(*each.cells)) and found.within_error is False]
-    return Section("clearest changes", "", sorted(moved, key=errors_apart, reverse=True)[:_MOST_CHANGES])
+def label_of(models: Sequence[BaseModel | None], name: str) -> str:
+    """What a report calls this field of the models."""
+    label = _marker(models, name, Label)
+    return label.text if label else name.replace("_", " ")
 
 
-def change(old: Cell, new: Cell) -> Change | None:
-    if not all(type(cell.value) in (int, float) for cell in (old, new)):
-        return None
-    difference = new.value - old.value
-    known = old.stderr is not None and new.stderr is not None
-    within = abs(difference) <= 2 * math.hypot(old.stderr or 0, new.stderr or 0) if known else None
-    return Change(difference, difference / abs(old.value) if old.value else None, within)
-
-
-def _label(models: Sequence[BaseModel | None], name: str) -> str:
-    labels = (marked(type(model), Label).get(name) for model in models if model is not None)
-    return next((label.text for label in labels if label), name.replace("_", " "))
+def _marker(models: Sequence[BaseModel | None], name: str, wanted: type[Marker]) -> Marker | None:
+    found = (marked(type(model), wanted).get(name) for model in models if model is not None)
+    return next(filter(None, found), None)
 
 
 def _fields(models: Sequence[BaseModel | None]) -> dict[str, str]:
@@ -129,7 +119,10 @@ def _field(
 ) -> Iterator[Quantity | Series]:
     values = [getattr(model, name, None) for model in models]
     present = [value for value in values if value is not None]
-    path, label = above + name, group + _label(models, name)
+    path, label = above + name, group + label_of(models, name)
+    by_difference = _marker(models, name, ByDifference) is not None
+    if plain := _marker(models, name, Meaning):
+        meaning = f"{plain.text[0].upper()}{plain.text[1:]}. {meaning}"
     if not present:
         # A required null is a statement about the map. An optional one was not asked for.
         fields = [type(model).model_fields.get(name) for model in models if model is not None]
@@ -137,14 +130,15 @@ def _field(
             yield Quantity(path, label, meaning, [Cell() for _ in models])
     elif all(isinstance(value, Summary) for value in present):
         cells = [_summary_cell(value) if value else Cell() for value in values]
-        yield Quantity(f"{path}.mean", label, meaning, cells)
+        yield Quantity(f"{path}.mean", label, meaning, cells, by_difference)
     elif all(isinstance(value, BaseModel) for value in present):
         for inner, text in _fields(values).items():
             yield from _field(values, inner, text, f"{path}.", f"{label}: ")
     elif any(isinstance(value, list) and value and isinstance(value[0], BaseModel) for value in present):
-        yield _series([value or [] for value in values], path, label, meaning)
+        series = _series([value or [] for value in values], path, label, meaning)
+        yield replace(series, lists_points=_marker(models, name, ListsPoints) is not None)
     else:
-        yield Quantity(path, label, meaning, [_cell(model, name) for model in models])
+        yield Quantity(path, label, meaning, [_cell(model, name) for model in models], by_difference)
 
 
 def _summary_cell(summary: Summary) -> Cell:
@@ -161,25 +155,51 @@ def _cell(model: BaseModel | None, name: str) -> Cell:
 
 
 def _series(lists: Sequence[Sequence[BaseModel]], path: str, title: str, meaning: str) -> Series:
-    shown: Sequence[int | str]
-    # Groups are paired by their values, since one side may lack some.
-    keyed: list[dict[int | str, BaseModel]] = [
-        {group_name(item.value) if isinstance(item, Group) else at: item for at, item in enumerate(each)}
-        for each in lists
-    ]
-    shown = keys = list(dict.fromkeys(key for each in keyed for key in each))
-    count, are_groups = len(keys), isinstance(keys[0], str)
-    if not are_groups:
+    keyed = [_keyed(each, is_compared=len(lists) > 1) for each in lists]
+    shown = list(dict.fromkeys(key for each in keyed for key in each))
+    first = next(each[0] for each in lists if each)
+    key = "value" if isinstance(first, Group) else _pairing_field(first) if len(lists) > 1 else None
+    if key and isinstance(getattr(first, key), float) and not isinstance(first, Group):
+        shown.sort(key=float)
+    count = len(shown)
+    if not isinstance(first, Group):
         # Evenly spaced, since the last layer matters as much as the first.
-        shown = sorted({round(step * (count - 1) / (MOST_ITEMS - 1)) for step in range(MOST_ITEMS)})
-    items = [each.get(key) for key in shown for each in keyed]
-    fields = {name: text for name, text in _fields(items).items() if not (are_groups and name == "value")}
+        shown = [
+            shown[at] for at in sorted({round(step * (count - 1) / (MOST_ITEMS - 1)) for step in range(MOST_ITEMS)})
+        ]
+    items = [each.get(own) for own in shown for each in keyed]
+    fields = {name: text for name, text in _fields(items).items() if name != key}
     parts = [part for name, text in fields.items() for part in _field(items, name, text, "", "")]
     quantities = [
-        part
-        for part in parts
-        if isinstance(part, Quantity) and any(not isinstance(cell.value, list | None) for cell in part.cells)
+        part for part in parts if isinstance(part, Quantity) and any(_fits_a_cell(cell.value) for cell in part.cells)
     ]
     # An item's own fields, such as its tensor or its gain, say which item it is.
     quantities.sort(key=lambda quantity: ": " in quantity.label)
     return Series(path, title, meaning, count, shown, quantities)
+
+
+def _pairing_field(item: BaseModel) -> str | None:
+    return next(iter(marked(type(item), PairsBy)), None)
+
+
+def _keyed(items: Sequence[BaseModel], is_compared: bool) -> dict[int | str, BaseModel]:
+    """The items by position or, since one side of a comparison may lack some, by what each stands for."""
+    keyed: dict[int | str, BaseModel] = {}
+    for at, item in enumerate(items):
+        if isinstance(item, Group):
+            keyed[group_name(item.value)] = item
+        elif is_compared and (field := _pairing_field(item)):
+            value = getattr(item, field)
+            name = f"unnamed {at}" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)
+            # A tied layer has one name for all its uses.
+            keyed[name if name not in keyed or isinstance(value, float) else f"{name} (use {at})"] = item
+        else:
+            keyed[at] = item
+    return keyed
+
+
+def _fits_a_cell(value: Any) -> bool:
+    """A place, such as a path's end, does. A whole path does not."""
+    return value is not None and not (
+        isinstance(value, list) and (not 0 < len(value) <= _MOST_COORDINATES or isinstance(value[0], list))
+    )

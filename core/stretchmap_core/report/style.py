@@ -35,7 +35,7 @@ def as_text(label: str, longest: int = 18) -> str:
 
 def new_axes(title: str, x_label: str, y_label: str) -> Axes:
     # Fixed margins, since automatic layout draws everything twice.
-    return labelled(Figure(figsize=(6.4, 4), dpi=130).add_axes((0.13, 0.14, 0.84, 0.77)), title, x_label, y_label)
+    return labelled(Figure(figsize=(5.8, 3.8), dpi=144).add_axes((0.14, 0.145, 0.83, 0.765)), title, x_label, y_label)
 
 
 def new_panels(*labels: tuple[str, str, str]) -> list[Axes]:

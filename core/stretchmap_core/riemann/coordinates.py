@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-_BLOCKS, _HIDDEN_PER_AXIS, _MOST_HIDDEN = 10, 24, 192
+_BLOCKS, _HIDDEN_PER_AXIS, _MOST_HIDDEN = 10, 20, 160
 # A hinge's slopes lie within this of 1.
 _MOST_BEND = 0.8
 

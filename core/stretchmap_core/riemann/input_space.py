@@ -70,7 +70,10 @@ class InputSpace:
             return ((in_metric(taken, metric), positions, held) for taken, positions, held in split(points))
 
         evaluator = MapEvaluator(in_its_metric, in_metric(branch, metric), mapped.device, budget, ruler_for(metric))
-        return cls(loaded, split, evaluator, MapEvaluator(split, branch, mapped.device, budget))
+        plain = MapEvaluator(split, branch, mapped.device, budget)
+        # A metric's coordinates are smooth, though they are written with switches.
+        evaluator.has_creases = plain.has_creases
+        return cls(loaded, split, evaluator, plain)
 
     @property
     def output_shape(self) -> tuple[int, ...]:

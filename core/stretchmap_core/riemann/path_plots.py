@@ -47,7 +47,7 @@ def plot_paths(
 
 def plot_decoded(paths: Mapping[str, Floats], grid: Floats, among: Floats, labels: tuple[str, str]) -> bytes:
     """Draw the outputs of paths and of reference points, as for `plot_paths`, over those of a [k, k, 2] grid."""
-    axes = plane_axes("The same paths as the model outputs them", labels)
+    axes = plane_axes("The longest detour, as the model outputs it", labels)
     axes.plot(
         *_joined(np.concatenate([grid[::_GRID_STRIDE], grid.swapaxes(0, 1)[::_GRID_STRIDE]])).T,
         color=BLUE,

@@ -66,7 +66,7 @@ def plot_flattening_loss(field: MetricField, alpha: float, points: Floats, view:
 
 def plane_axes(title: str, labels: tuple[str, str]) -> Axes:
     """Return the axes of a new figure with equal scales, and space beside them for a colour bar."""
-    figure = Figure(figsize=(6.4, 5), dpi=110)
+    figure = Figure(figsize=(6.4, 5), dpi=130)
     axes = figure.add_axes((0.11, 0.11, 0.71, 0.79), aspect="equal")
     figure.text(0.02, 0.975, title, fontsize=11, va="top", parse_math=False)
     axes.set_xlabel(labels[0], parse_math=False)

@@ -57,6 +57,11 @@ def kind_named(name: str) -> Kind:
     return KINDS[name]
 
 
+def kind_title(name: str) -> str:
+    """What people call a kind, which may be one that only a newer service has."""
+    return KINDS[name].title if name in KINDS else name
+
+
 def points_of(request: BaseRequest) -> PointsSpec | None:
     points: PointsSpec | None = getattr(request, "points", None)
     return points

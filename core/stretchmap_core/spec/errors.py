@@ -27,7 +27,7 @@ ERRORS: dict[str, tuple[int, str]] = {
     "shape_mismatch": (422, "The points do not fit the model"),
     "no_path": (422, "No path joins the two ends"),
     "singular_matrix": (422, "An end of the path is a singular matrix"),
-    "not_linear_network": (422, "The model is not a chain of square dense layers"),
+    "not_linear_network": (422, "The model is not a chain of dense layers"),
     "singular_metric": (422, "The metric is singular"),
     "outside_metric_range": (422, "The outputs are not means of the metric's family"),
     "degenerate_slice": (422, "The rows do not span a plane"),

@@ -77,6 +77,8 @@ class ColumnInfo(_Entry):
     """The name to give in `points.columns` or as `labels`."""
     dtype: str = Field(examples=["float64"])
     """The element type; `string` for text."""
+    is_index: bool = False
+    """Whether it only numbers the rows, and so is no feature unless `points.columns` names it."""
 
 
 class DatasetInfo(AnswerModel):
@@ -90,6 +92,8 @@ class DatasetInfo(AnswerModel):
     """The arrays, for array files, AnnData, images and sound."""
     columns: list[ColumnInfo] = Field(default_factory=list)
     """The columns, for tables."""
+    first_rows: list[list[str]] = Field(default_factory=list, examples=[[["14.23", "1.04"]]])
+    """For a table, its first five rows as they were read, in up to 100 columns. Long cells are cut short."""
     sheets: list[str] = Field(default_factory=list, examples=[[]])
     """For a workbook, the sheets that `points.array` can name. The rest describes the likeliest."""
     warnings: list[Notice] = Field(default_factory=list)

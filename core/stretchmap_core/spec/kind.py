@@ -1,7 +1,7 @@
 """What a kind of analysis declares about itself. docs/extending.md works through an example."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from stretchmap_core.spec.requests import BaseRequest
@@ -68,12 +68,19 @@ class Kind:
     request: type[BaseRequest]
     """Its field `kind` has the folder's name as its only value."""
     result: type[BaseResult]
-    title: str
-    """Its entry in the web form."""
+    question: str
+    """What it answers, in one sentence for someone who has never heard of it. The form and the report show it."""
     help: str
     """The help of its command. The list of commands shows the first line."""
     command: str | None = None
     """By default the name, with hyphens."""
+    unit: str = "points"
+    """What its progress counts."""
+    plots: Mapping[str, str] = field(default_factory=dict)
+    """The caption of each plot that it may draw, by file name, in the report's order. It says how to read the plot."""
+    overlays: Sequence[str] = ()
+    """The dotted paths of the numbers that a comparison draws for both analyses in one plot. Each names a list of
+    numbers, a summary's mean, or with `*` a number in each entry of a list. Paths joined by `|` share one plot."""
     measures: Callable[[Any, Any], Iterable[Measure]] | None = None
     """Takes the request and the result. With neither this nor a table, the terminal lists the result's own values."""
     table: Table | None = None
@@ -87,6 +94,15 @@ class Kind:
     def name(self) -> str:
         return str(self.request.model_fields["kind"].default)
 
+    @property
+    def command_name(self) -> str:
+        return self.command or self.name.replace("_", "-")
+
+    @property
+    def title(self) -> str:
+        """What pages, reports and summaries call it: its command, as words."""
+        return self.command_name.replace("-", " ").capitalize()
+
 
 # For a kind whose result lists the geometry of several maps, such as one for each layer.
 VARIANT_COLUMNS = {
@@ -95,6 +111,22 @@ VARIANT_COLUMNS = {
     "exponent λ": "ftle.exponent.mean",
     "relative loss": "flatness.relative_loss",
 }
+
+
+VARIANT_CAPTION = (
+    "Left: the exponent λ, with a band that holds 90% of the points. Above the dashed line, a small change of the "
+    "input grows. Middle: how much the sensitivity differs between points. Right: how far the largest stretch s₁ "
+    "stands out, where 1 means that none does."
+)
+GROUPS_CAPTION = (
+    "One row for each group. The pale bar holds 90% of its points, and the dot is their mean. Groups whose short dark "
+    "lines do not overlap differ by more than chance."
+)
+
+
+def variant_overlays(field: str) -> list[str]:
+    """The overlays for the maps in the result's list `field`."""
+    return [f"{field}.*.ftle.exponent.mean", f"{field}.*.spectrum.anisotropy.mean"]
 
 
 def accuracy_guard(paths: str, roles: Sequence[Role] = ()) -> Guard:

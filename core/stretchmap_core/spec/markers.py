@@ -50,6 +50,21 @@ class AnyMethod:
     """The methods `exact` and `top_k` both find this number, so it can be compared between them."""
 
 
+@dataclass(frozen=True)
+class ByDifference:
+    """The number has a sign, or is a logarithm or a share. So its change is shown as a difference, not in percent."""
+
+
+@dataclass(frozen=True)
+class PairsBy:
+    """In a list's entry: a comparison sets the entry beside the one that has the same value of this field."""
+
+
+@dataclass(frozen=True)
+class ListsPoints:
+    """The list names the points that matter most, each by its `index`. A report shows their inputs with them."""
+
+
 class Long:
     """The list can be too long to parse whenever an analysis is listed, so it is abridged.
 

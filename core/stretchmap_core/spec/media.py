@@ -29,3 +29,6 @@ IMAGES = Medium(
 )
 SOUND = Medium("sound", ("WAV", "FLAC"), (".wav", ".wave", ".flac"), rb"(RIFF|RIFX|RF64).{4}WAVE|fLaC[\x00\x80]")
 MEDIA = (IMAGES, SOUND)
+
+ONNX_START = rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"
+"""How an ONNX file begins: with its IR version, and then another field of a model."""

@@ -16,10 +16,11 @@ class Metric(RequestModel):
 
     type: Annotated[
         Literal["euclidean", "bernoulli", "categorical", "poisson", "negative_binomial", "gaussian"],
-        Flag(name="metric", help="How output distances are measured. Default: euclidean."),
+        Label("metric"),
+        Flag(name="metric"),
     ] = "euclidean"
-    """W is 1 (`euclidean`), 1/(μ(1-μ)) (`bernoulli`), 1/μ (`categorical`, `poisson`) or θ/(μ(θ+μ)). `gaussian` is for
-    a model that also gives a spread σ: it weighs a change of the mean by 1/σ², and one of σ by 2/σ²."""
+    """How distances between outputs are measured: as they are (`euclidean`), or by how well two distributions of that
+    family, with the outputs as their means, can be told apart."""
     dispersion: (
         Dispersion
         | Annotated[list[Dispersion], Field(min_length=1, max_length=1_000_000, fail_fast=True), Long([1])]

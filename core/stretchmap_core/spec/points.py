@@ -7,23 +7,23 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Discriminator, Field, NonNegativeInt, Tag, model_validator
 
 from stretchmap_core.spec.base import RequestModel, ResourceId
-from stretchmap_core.spec.markers import Long
+from stretchmap_core.spec.markers import Label, Long
 from stretchmap_core.spec.vectors import as_floats
 
 
 class _Points(RequestModel):
-    at: Literal["model_input", "map_input"] = "model_input"
+    at: Annotated[Literal["model_input", "map_input"], Label("the points are")] = "model_input"
     """`model_input`: the points feed the model and run forward to `input`. `map_input`: they are values of `input`."""
 
 
 class _RowChoice(RequestModel):
     array: str | None = Field(None, examples=["x"])
     """Which array, or which sheet of a workbook, holds the points, when the dataset has several."""
-    columns: Annotated[list[str | int], Field(fail_fast=True), Long([0])] | None = Field(
+    columns: Annotated[list[str | int], Field(fail_fast=True), Long([0]), Label("feature columns")] | None = Field(
         None, min_length=1, examples=[["alcohol", "hue"]]
     )
     """The feature columns in the model's order, by name or by position from 0. Default: all but index and labels."""
-    limit: int | None = Field(None, ge=1, examples=[1000])
+    limit: Annotated[int | None, Label("first rows only")] = Field(None, ge=1, examples=[1000])
     """Use only the first so many rows."""
 
 
@@ -37,8 +37,8 @@ class DatasetPoints(_RowChoice, _Points):
 class ValuePoints(_Points):
     """Points written into the request."""
 
-    values: Annotated[list[Any], AfterValidator(partial(as_floats, noun="point")), Long([[0]])] = Field(
-        min_length=1, examples=[[[0.0, 1.0], [0.5, -1.0]]]
+    values: Annotated[list[Any], AfterValidator(partial(as_floats, noun="point")), Long([[0]]), Label("the points")] = (
+        Field(min_length=1, examples=[[[0.0, 1.0], [0.5, -1.0]]])
     )
     """One entry per point: a list of finite numbers, flat or nested, all of one shape."""
 
@@ -46,9 +46,11 @@ class ValuePoints(_Points):
 class Grid(_RowChoice):
     """A regular grid. Both ends of each axis are included, and the first axis varies fastest."""
 
-    bounds: list[tuple[float, float]] = Field(min_length=1, max_length=8, examples=[[[-1, 1], [-1, 1]]])
+    bounds: Annotated[list[tuple[float, float]], Label("low and high of each input")] = Field(
+        min_length=1, max_length=8, examples=[[[-1, 1], [-1, 1]]]
+    )
     """`[low, high]` for each input dimension."""
-    resolution: int = Field(101, ge=2, examples=[161])
+    resolution: Annotated[int, Label("points along each axis")] = Field(101, ge=2, examples=[161])
     """Points along each axis."""
     dataset: ResourceId | None = None
     """Data to draw on the field, and to take `labels` from. `array`, `columns` and `limit` choose its rows."""
@@ -74,9 +76,11 @@ class Slice(_RowChoice):
 
     dataset: ResourceId
     """The dataset's id."""
-    through: Literal["pca"] | tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = Field("pca", examples=[[0, 1, 2]])
+    through: Annotated[
+        Literal["pca"] | tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt], Label("through the rows")
+    ] = Field("pca", examples=[[0, 1, 2]])
     """The indices of three rows, or `pca` for the plane of the top two principal components."""
-    resolution: int = Field(101, ge=2, examples=[101])
+    resolution: Annotated[int, Label("points along each axis")] = Field(101, ge=2, examples=[101])
     """Points along each of the two axes."""
     margin: float = Field(0.2, ge=0, le=100)
     """How far the grid reaches past the three rows, or the projected data, as a share of their extent."""
@@ -98,7 +102,7 @@ class SlicePoints(_Points):
 class Normal(RequestModel):
     """Independent standard normal values, fixed by the request's `seed`."""
 
-    count: int = Field(1000, ge=1, examples=[1000])
+    count: Annotated[int, Label("random points")] = Field(1000, ge=1, examples=[1000])
     """How many points to draw."""
 
 

@@ -12,16 +12,16 @@ class Progress(AnswerModel):
     """How far an analysis has come."""
 
     done: int = Field(examples=[400])
-    """Points finished."""
+    """Points finished; for some kinds, paths or steps."""
     total: int = Field(examples=[1000])
-    """Points in all; 0 until that is known."""
+    """How many there are in all; 0 until that is known."""
     seconds_left: int | None = Field(None, examples=[90], exclude_if=lambda seconds: seconds is None)
     """About how long the remaining points will take. It comes once the model is loaded, and goes when all are done."""
 
 
-def how_far(progress: Progress) -> str:
-    """As in "400 of 1,000 done, about 3 min left"."""
-    return ", ".join(filter(None, [f"{progress.done:,} of {progress.total:,} done", time_left(progress)]))
+def how_far(progress: Progress, unit: str) -> str:
+    """As in "400 of 1,000 points done, about 3 min left"."""
+    return ", ".join(filter(None, [f"{progress.done:,} of {progress.total:,} {unit} done", time_left(progress)]))
 
 
 def time_left(progress: Progress) -> str:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from stretchmap_core.spec.base import ModelRef, RequestModel
-from stretchmap_core.spec.markers import Flag, Long, MayDiffer, NamesModel, StatisticsOnly, is_list, marked
+from stretchmap_core.spec.markers import Flag, Label, Long, MayDiffer, NamesModel, StatisticsOnly, is_list, marked
 from stretchmap_core.spec.metric import Metric
 from stretchmap_core.spec.points import PointsSpec
 
@@ -31,9 +31,9 @@ class Preprocess(RequestModel):
         None, examples=["nhwc"]
     )
     """How the data is stored: channels first (`nchw`) or last (`nhwc`). It is transposed to suit the model."""
-    resize: Annotated[tuple[PositiveInt, PositiveInt] | None, Flag("HEIGHT,WIDTH", "Resize images.")] = Field(
-        None, examples=[[224, 224]]
-    )
+    resize: Annotated[
+        tuple[PositiveInt, PositiveInt] | None, Label("resize images to"), Flag("HEIGHT,WIDTH", "Resize images.")
+    ] = Field(None, examples=[[224, 224]])
     """`[height, width]` to resize images to (bilinear, antialiased, unless `resample` is given)."""
     shortest_edge: PositiveInt | None = Field(None, examples=[None])
     """In place of `resize`: resize images so that the shorter side has this many pixels, keeping their proportions."""
@@ -45,23 +45,29 @@ class Preprocess(RequestModel):
         Field(None, examples=[[224, 224]])
     )
     """`[height, width]` to cut out of the centre, after resizing. A smaller image gets a black border."""
-    scale: Annotated[float | None, Flag(help="Multiply the data by this, such as 1/255.")] = Field(
-        None, examples=[1 / 255]
+    scale: Annotated[float | None, Label("multiply by"), Flag(help="Multiply the data by this, such as 1/255.")] = (
+        Field(None, examples=[1 / 255])
     )
     """Multiplies every value."""
-    mean: Annotated[Annotated[list[float], Field(fail_fast=True), Long([0])] | None, BeforeValidator(_listed)] = Field(
-        None, examples=[[0.485, 0.456, 0.406]]
-    )
+    mean: Annotated[
+        Annotated[list[float], Field(fail_fast=True), Long([0])] | None,
+        BeforeValidator(_listed),
+        Label("then subtract"),
+    ] = Field(None, examples=[[0.485, 0.456, 0.406]])
     """Subtracted after scaling: one value, or one per channel (for a table, per column)."""
     std: Annotated[
-        Annotated[list[PositiveFloat], Field(fail_fast=True), Long([1])] | None, BeforeValidator(_listed)
+        Annotated[list[PositiveFloat], Field(fail_fast=True), Long([1])] | None,
+        BeforeValidator(_listed),
+        Label("then divide by"),
     ] = Field(None, examples=[[0.229, 0.224, 0.225]])
     """Divides last: one value, or one per channel (for a table, per column)."""
     max_tokens: PositiveInt | None = Field(None, examples=[None])
     """Cut each text to this many tokens, special ones included."""
-    sample_rate: Annotated[PositiveInt | None, Flag("HZ")] = Field(None, examples=[None])
+    sample_rate: Annotated[PositiveInt | None, Label("the model's sample rate"), Flag("HZ")] = Field(
+        None, examples=[None]
+    )
     """The rate at which the model takes sound. Files of another rate are resampled."""
-    standardize: bool | None = Field(None, examples=[None])
+    standardize: Annotated[bool | None, Label("standardise sound")] = Field(None, examples=[None])
     """Give each sound a mean of 0 and a variance of 1, as Wav2Vec2 expects."""
 
     @model_validator(mode="after")
@@ -104,24 +110,26 @@ class _OneModel(BaseRequest):
 class MapChoice(BaseRequest):
     """The options that choose a map out of a model. A kind that takes a list of models adds that field to these."""
 
-    input: Annotated[str | None, MayDiffer(), Flag("TENSOR", "Where the map starts; see `stretchmap inspect`.")] = (
-        Field(None, examples=["@embeddings"])
-    )
+    input: Annotated[
+        str | None, Label("from tensor"), MayDiffer(), Flag("TENSOR", "Where the map starts; see `stretchmap inspect`.")
+    ] = Field(None, examples=["@embeddings"])
     """Where the map starts: a name from the model's `inputs` or `tensors`. Default: the first float input."""
-    output: Annotated[str | None, MayDiffer(), Flag("TENSOR", "Where the map ends, such as @logits or @hidden.")] = (
-        Field(None, examples=["@logits"])
-    )
+    output: Annotated[
+        str | None, Label("to tensor"), MayDiffer(), Flag("TENSOR", "Where the map ends, such as @logits or @hidden.")
+    ] = Field(None, examples=["@logits"])
     """Where the map ends: a name from `outputs` or `tensors`. Default: the first output differentiable in `input`."""
-    input_shape: Annotated[list[PositiveInt] | None, MayDiffer()] = Field(
+    input_shape: Annotated[list[PositiveInt] | None, Label("shape of one sample"), MayDiffer()] = Field(
         None, min_length=1, max_length=8, examples=[[1, 28, 28]]
     )
     """The shape of one sample, without the batch axis, for a file that declares none."""
     # A baseline must agree in what these two come to, which is in `result.map`. Answers show them only if they are set.
-    pool: Annotated[Literal["mean", "first", "last", "none"] | None, MayDiffer()] = Field(
+    pool: Annotated[Literal["mean", "first", "last", "none"] | None, Label("pool the tokens"), MayDiffer()] = Field(
         None, examples=["mean"], exclude_if=lambda pool: pool is None
     )
     """Reduces the output's token axis over the unmasked positions. Default: as the model's folder says, or `none`."""
-    normalize: Annotated[bool | None, MayDiffer()] = Field(None, examples=[True], exclude_if=lambda on: on is None)
+    normalize: Annotated[bool | None, Label("normalise the output"), MayDiffer()] = Field(
+        None, examples=[True], exclude_if=lambda on: on is None
+    )
     """Then divides the output by its Euclidean norm. Default: only if the model's folder says so."""
     depth: Annotated[int | None, StatisticsOnly(), MayDiffer(), Flag("L")] = Field(
         None, ge=1, le=1_000_000, examples=[3]
@@ -152,11 +160,11 @@ class SpectraChoice(MapChoice):
 
     points: PointsSpec
     """Where to analyse the map."""
-    bulk: Annotated[Literal["rms", "mean", "median"], StatisticsOnly()] = "rms"
+    bulk: Annotated[Literal["rms", "mean", "median"], Label("bulk average"), StatisticsOnly()] = "rms"
     """The average of s_2..s_r that anisotropy divides s_1 by."""
     method: Annotated[Literal["auto", "exact", "top_k"], MayDiffer()] = "auto"
     """`exact` forms each Jacobian whole, `top_k` only its largest singular values. `auto` chooses by cost."""
-    top_k: Annotated[int, MayDiffer(), Flag("K")] = Field(5, ge=1, le=100)
+    top_k: Annotated[int, Label("singular values to find"), MayDiffer(), Flag("K")] = Field(5, ge=1, le=100)
     """With method `top_k`: how many singular values to find at each point."""
     probes: Annotated[int, MayDiffer()] = Field(8, ge=0, le=1024)
     """With method `top_k`: random vectors for anisotropy, stable rank and flatness. 0 leaves those null."""

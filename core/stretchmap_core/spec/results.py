@@ -6,7 +6,7 @@ from pydantic import Field
 
 from stretchmap_core.spec.base import AnswerModel
 from stretchmap_core.spec.errors import Notice
-from stretchmap_core.spec.markers import DependsOn, Label, Meaning
+from stretchmap_core.spec.markers import ByDifference, DependsOn, Label, Meaning
 from stretchmap_core.spec.metric import Metric
 from stretchmap_core.spec.requests import Pool, Preprocess
 
@@ -142,7 +142,9 @@ class Ftle(Means):
     """The finite-time Lyapunov exponent λ = ln(s_1) / T, and how much it varies. T is `steps`, or else the depth L."""
 
     exponent: Annotated[
-        Summary | None, Meaning("the log of the growth of a nudge per layer or step: above 0 amplifies, below damps")
+        Summary | None,
+        ByDifference(),
+        Meaning("the log of the growth of a nudge per layer or step: above 0 amplifies, below damps"),
     ]
     """λ. Positive where the map expands, negative where it contracts."""
     g_lambda: Annotated[float | None, Label("G_λ"), Meaning("how much the growth per layer varies between points")] = (
@@ -157,7 +159,7 @@ class Ftle(Means):
     """G_J = Var[exp(L λ)]; null on overflow."""
     g_j_stderr: float | None = Field(examples=[0.021])
     """Its standard error."""
-    log_g_j: Annotated[float | None, Label("log G_J")] = Field(examples=[-1.24])
+    log_g_j: Annotated[float | None, ByDifference(), Label("log G_J")] = Field(examples=[-1.24])
     """ln G_J, finite even when G_J overflows; null when G_J is 0."""
     log_stretch_variance: Annotated[
         float | None, Meaning("how much the log of the largest stretch varies between points")
@@ -166,7 +168,7 @@ class Ftle(Means):
     log_stretch_variance_stderr: float | None = Field(examples=[0.013])
     """Its standard error."""
     lyapunov_spectrum: Annotated[
-        list[float | None] | None, Meaning("the log of the growth per step, in one direction")
+        list[float | None] | None, ByDifference(), Meaning("the log of the growth per step, in one direction")
     ] = Field(None, examples=[[0.419, -1.623]])
     """With `steps`: every exponent by QR, descending, as means over the points. Null where a direction collapses."""
     lyapunov_spectrum_stderr: list[float | None] | None = Field(None, examples=[[0.001, 0.001]])
@@ -196,7 +198,7 @@ class Flatness(Means):
     """Its standard error."""
     relative_loss_floor: float = Field(examples=[0.5])
     """The least relative loss that a map of these dimensions can have: d/m - 1 when m < d, else 0."""
-    log_volume: Annotated[Summary | None, Meaning("the log of how much a small volume grows")]
+    log_volume: Annotated[Summary | None, ByDifference(), Meaning("the log of how much a small volume grows")]
     """½ ln det G, where G is not singular. `top_k` does not find it."""
     metric_variance: Annotated[
         float | None, Meaning("how much the way that distances are distorted varies between points"), DependsOn("seed")

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
 
 from stretchmap.api.bodies.parsing import invalid_request
+from stretchmap.web.pages import error_page
 from stretchmap_core.spec.errors import StretchmapError
 from stretchmap_core.spec.problem import Problem
 
@@ -37,10 +38,18 @@ def refusal(error: StretchmapError, headers: Mapping[str, str] | None = None) ->
     return Response(Problem.of(error).model_dump_json(), error.status, headers, PROBLEM_JSON)
 
 
+def refusal_or_page(request: Request, error: StretchmapError) -> Response:
+    """A person who follows a link to what is gone, or needs a key, gets a page. A program always gets the problem."""
+    accepted = request.headers.get("accept", "")
+    # Java's own HTTP client also asks for HTML by default, and then for GIF, which no browser does.
+    is_browser = "text/html" in accepted and "image/gif" not in accepted and "authorization" not in request.headers
+    return error_page(request, error) if is_browser and error.status in (401, 404) else refusal(error)
+
+
 def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(StretchmapError)
-    async def refused(_: Request, error: StretchmapError) -> Response:
-        return refusal(error)
+    async def refused(request: Request, error: StretchmapError) -> Response:
+        return refusal_or_page(request, error)
 
     @app.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> Response:
@@ -49,7 +58,8 @@ def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         if error.status_code == 404:
-            return refusal(StretchmapError("not_found", "There is no such route. /docs lists the routes."))
+            detail = "There is no such route or page. Check the address: /docs lists the routes."
+            return refusal_or_page(request, StretchmapError("not_found", detail))
         if error.status_code == 405:
             allowed = _methods(app, request.scope["path"]) or (error.headers or {}).get("Allow", "GET")
             detail = f"This route does not take {request.method}. Use {allowed}."

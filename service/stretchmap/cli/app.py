@@ -38,7 +38,7 @@ def _stretchmap(
 
 
 for kind in KINDS.values():
-    app.command(kind.command or kind.name.replace("_", "-"), help=kind.help)(with_groups(command_for(kind)))
+    app.command(kind.command_name, help=kind.help)(with_groups(command_for(kind)))
 
 _COMMANDS: tuple[Callable[..., None], ...] = (
     inspect,

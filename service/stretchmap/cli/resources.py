@@ -17,6 +17,7 @@ from stretchmap.cli.outputs import save_artifacts, save_table
 from stretchmap.client import Analysis, Client, Dataset, Model
 from stretchmap.judging.rules import check_succeeded
 from stretchmap.schemas.resources import AnalysisStatus
+from stretchmap_core.spec.catalog import kind_title
 from stretchmap_core.spec.errors import StretchmapError
 from stretchmap_core.spec.titles import upload_title
 
@@ -75,7 +76,7 @@ def show(
     if as_json:
         print_json(resource.document)
     elif isinstance(resource, Analysis):
-        print_summary(resource, _name(resource))
+        print_summary(resource, resource.title)
     elif isinstance(resource, Model):
         print_model(resource, _name(resource))
     else:
@@ -138,5 +139,5 @@ def _find(client: Client, id: str) -> Sequence[_Resource]:
 
 def _name(resource: _Resource) -> str:
     if isinstance(resource, Analysis):
-        return f"{resource.kind}  {resource.title}".rstrip()
+        return f"{kind_title(resource.kind)}  {resource.title}".rstrip()
     return upload_title([file.name for file in resource.files])

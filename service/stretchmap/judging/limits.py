@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from stretchmap.judging.metrics import Reading
 from stretchmap.schemas.verdicts import CHANGE_LIMITS, Rule, RuleOutcome
+from stretchmap_core.report.rounding import digits_apart
 
 
 def sampling_error(stderr: float, other: float) -> float:
@@ -26,13 +27,13 @@ def outcome(rule: Rule, new: Reading, old: Reading) -> RuleOutcome:
     if new.value is None:
         passed, message = False, "The result has no value here, and a missing value never passes."
     else:
-        limits = list(_value_limits(rule, new.value))
+        limits, digits = list(_value_limits(rule, new.value)), digits_apart([new.value, old.value])
         if old.value is not None and difference is not None and change is not None:
-            limits += _change_limits(rule, old.value, difference, change)
+            limits += _change_limits(rule, old.value, difference, change, digits)
         elif rule.limits_change:
             limits.append((False, "cannot be compared, since the baseline has no value here"))
         passed = all(holds for holds, _ in limits)
-        shown = _apart(new.value, rule.min, rule.max)
+        shown = _apart(new.value, rule.min, rule.max, least=digits)
         message = f"{shown} {', and '.join(words for holds, words in limits if holds == passed)}."
         if rule.limits_change and difference and within_error is not None:
             message += f" The change is {'within' if within_error else 'more than'} sampling error."
@@ -58,7 +59,7 @@ def _value_limits(rule: Rule, value: float) -> Iterator[tuple[bool, str]]:
         yield holds, f"is {'at most' if holds else 'above the maximum of'} {rule.max:.15g}"
 
 
-def _change_limits(rule: Rule, old: float, difference: float, change: float) -> Iterator[tuple[bool, str]]:
+def _change_limits(rule: Rule, old: float, difference: float, change: float, digits: int) -> Iterator[tuple[bool, str]]:
     for name in CHANGE_LIMITS:
         if (limit := getattr(rule, name)) is None:
             continue
@@ -67,24 +68,25 @@ def _change_limits(rule: Rule, old: float, difference: float, change: float) -> 
         is_free = (side == "increase" and difference < 0) or (side == "decrease" and difference > 0)
         holds, moved = is_free or abs(amount) <= limit, "fell" if difference < 0 else "rose"
         if is_free:
-            yield holds, f"{moved} from {old:.4g}, and only its {side} is limited"
+            yield holds, f"{moved} from {old:.{digits}g}, and only its {side} is limited"
         elif is_relative and difference and not old:
             yield holds, f"{moved} from a baseline of 0, which no `{name}` allows (use `max_abs_{side}`)"
         else:
             how = f"{moved} by {_apart(abs(scale * amount), scale * limit)}{unit}" if difference else "is unchanged"
             yield (
                 holds,
-                f"{how} from {old:.4g}, {'within' if holds else 'beyond'} the {scale * limit:.15g}{unit} allowed",
+                f"{how} from {old:.{digits}g}, {'within' if holds else 'beyond'} the {scale * limit:.15g}{unit} "
+                f"allowed",
             )
 
 
-def _apart(value: float, *limits: float | None) -> str:
+def _apart(value: float, *limits: float | None, least: int = 4) -> str:
     """With as many digits as it takes to show on which side of each limit the value lies."""
 
     def sides(number: float) -> list[tuple[bool, bool]]:
         return [(number < limit, number > limit) for limit in limits if limit is not None]
 
-    texts = (f"{value:.{digits}g}" for digits in range(4, 17))
+    texts = (f"{value:.{digits}g}" for digits in range(least, 17))
     return next((text for text in texts if sides(float(text)) == sides(value)), repr(value))
 
 

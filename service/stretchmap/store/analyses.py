@@ -141,8 +141,23 @@ def get(store: Store, tenant: str, key: str) -> Analysis:
     return found
 
 
-def listing(store: Store, tenant: str, status: AnalysisStatus | None, cursor: int | None, limit: int) -> Page[Analysis]:
+def listing(
+    store: Store,
+    tenant: str,
+    status: AnalysisStatus | None,
+    cursor: int | None,
+    limit: int,
+    kind: str | None = None,
+    text: str = "",
+) -> Page[Analysis]:
+    """The newest first. With `text`, only those whose id starts so, or that have it in the title of an upload."""
     query = _RESOURCE.where(analyses.c.tenant == tenant)
+    if kind:
+        query = query.where(analyses.c.kind == kind)
+    if text:
+        found = titles.matching(store, tenant, text)
+        named = select(analysis_uploads.c.analysis).where(analysis_uploads.c.upload.in_(found))
+        query = query.where(analyses.c.id.startswith(text, autoescape=True) | analyses.c.seq.in_(named))
     if status:
         query = query.where(analyses.c.status == status)
     with store.database.read() as connection:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import islice
 
 from sqlalchemy import Connection, bindparam, func, select
 
@@ -12,6 +13,7 @@ from stretchmap_core.spec.titles import upload_title
 
 # Room for the longest name, with every character escaped.
 _HEAD = 4000
+_MOST_MATCHES = 5000
 _HEADS = select(uploads.c.id, func.substr(uploads.c.files, 1, _HEAD)).where(uploads.c.tenant == bindparam("tenant"))
 # Building a statement costs more than running it, and every poll of an analysis needs this one.
 _NAMED = _HEADS.where(uploads.c.kind.in_(["model", "dataset"]), uploads.c.id.in_(bindparam("ids")))
@@ -26,6 +28,14 @@ def newest(store: Store, tenant: str, kind: str, limit: int) -> dict[str, str]:
     query = _HEADS.where(uploads.c.kind == kind, uploads.c.status != "invalid").order_by(uploads.c.seq.desc())
     with store.database.read() as connection:
         return {key: _title(head) for key, head in connection.execute(query.limit(limit), {"tenant": tenant})}
+
+
+def matching(store: Store, tenant: str, text: str) -> list[int]:
+    """The row numbers of the newest uploads whose titles have the text in them, in any case."""
+    query = _HEADS.add_columns(uploads.c.seq).order_by(uploads.c.seq.desc()).execution_options(yield_per=256)
+    with store.database.read() as connection, connection.execute(query, {"tenant": tenant}) as rows:
+        found = (seq for _, head, seq in rows if text.casefold() in _title(head).casefold())
+        return list(islice(found, _MOST_MATCHES))
 
 
 def _title(head: str) -> str:

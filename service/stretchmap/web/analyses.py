@@ -16,6 +16,7 @@ from stretchmap.store.long_analyses import AbridgedAnalysis, whole_json
 from stretchmap.web import form
 from stretchmap.web.pages import PageRoute, page
 from stretchmap_core.report.request_text import RequestText
+from stretchmap_core.spec.catalog import points_of
 from stretchmap_core.spec.errors import StretchmapError
 from stretchmap_core.spec.titles import models_title, points_title
 
@@ -38,32 +39,61 @@ class Entry:
         return points_title(self.analysis.request, self.analysis.file_names or {})
 
 
+@dataclass(frozen=True)
+class _Listed:
+    """One page of a list, and what leads to the others."""
+
+    entries: list[Entry]
+    search: str
+    cursor: int | None
+    next_cursor: str | None
+
+
+Search = Annotated[str, Query(alias="q", max_length=200, pattern=r"^[^\x00]*$")]
+
+
 @router.get("/")
-def home(request: Request, service: Service, tenant: Tenant, cursor: Cursor, like: str | None = None) -> Response:
-    listed = analyses.listing(service.store, tenant, None, cursor, _PAGE)
+def home(
+    request: Request,
+    service: Service,
+    tenant: Tenant,
+    cursor: Cursor,
+    search: Search = "",
+    like: str | None = None,
+    against: str | None = None,
+) -> Response:
+    """`like` fills the form from an analysis. With `against`, a model, it is filled to compare the two models."""
+    listed = analyses.listing(service.store, tenant, None, cursor, _PAGE, text=search.strip())
     earlier = analyses.get(service.store, tenant, checked_id(like)) if like else None
     return page(
         request,
         "home.html",
-        entries=[Entry(each) for each in listed.items],
-        cursor=cursor,
-        next_cursor=listed.next_cursor,
+        listed=_Listed([Entry(each) for each in listed.items], search, cursor, listed.next_cursor),
         uploads={kind: titles.newest(service.store, tenant, kind, _EARLIER_UPLOADS) for kind in ("model", "dataset")},
         form=form,
         earlier=_without_defaults(service, tenant, earlier) if earlier else "",
         earlier_kind=earlier.request.kind if earlier else "",
+        against=checked_id(against) if against else "",
     )
 
 
 @router.get("/analyses/{id}")
 def show(request: Request, key: Id, service: Service, tenant: Tenant) -> Response:
     analysis = analyses.get(service.store, tenant, key)
-    report = report_of(analysis, attrgetter("url")) if analysis.result else None
-    recent = analyses.listing(service.store, tenant, "succeeded", None, _PAGE).items if report else []
-    alike = [each for each in recent if each.request.kind == analysis.request.kind and each.id != key]
-    entry, *others = map(Entry, [analysis, *alike])
+    report = report_of(service, tenant, analysis, attrgetter("url")) if analysis.result else None
     text = report.request_text if report else RequestText.of(analysis.request)
-    return page(request, "analysis.html", entry=entry, shown=report, others=others, request_text=text)
+    return page(request, "analysis.html", entry=Entry(analysis), shown=report, request_text=text)
+
+
+@router.get("/analyses/{id}/baselines")
+def baselines(
+    request: Request, key: Id, service: Service, tenant: Tenant, cursor: Cursor, search: Search = ""
+) -> Response:
+    """The analyses that this one can be compared with."""
+    analysis = analyses.get(service.store, tenant, key)
+    alike = analyses.listing(service.store, tenant, "succeeded", cursor, _PAGE, analysis.request.kind, search.strip())
+    listed = _Listed([Entry(each) for each in alike.items if each.id != key], search, cursor, alike.next_cursor)
+    return page(request, "baselines.html", entry=Entry(analysis), listed=listed)
 
 
 @router.get("/compare")
@@ -75,7 +105,13 @@ def side_by_side(
     # The list is newest first, and the older one is the baseline.
     key, baseline = ids
     comparison = compare(service, tenant, baseline, key, attrgetter("url"))
-    return page(request, "comparison.html", comparison=comparison, key=key, baseline=baseline)
+    old, new = comparison.baseline.request, comparison.other.request
+    models = [getattr(each, "model", None) for each in (old, new)]
+    is_pair = len(set(models)) == 2 and points_of(new) is not None and points_of(old) == points_of(new)
+    against = models[0] if is_pair else None
+    return page(
+        request, "comparison.html", comparison=comparison, key=key, baseline=baseline, against=against, form=form
+    )
 
 
 def _without_defaults(service: Context, tenant: str, analysis: Analysis) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from markupsafe import Markup, escape
 
+from stretchmap.web.example_calls import example_calls
 from stretchmap.web.pages import PageRoute, page
 from stretchmap_core.spec.errors import ERRORS
 
@@ -26,8 +27,16 @@ _BOUNDS = {
 def reference(request: Request) -> Response:
     document = request.app.openapi()
     operations = [(method, path, each) for path, item in document["paths"].items() for method, each in item.items()]
+    calls = example_calls(str(request.base_url).rstrip("/"), needs_key=bool(request.app.state.context.keyring))
     return page(
-        request, "reference.html", document=document, operations=operations, errors=ERRORS, type_of=_type, json=_json
+        request,
+        "reference.html",
+        document=document,
+        operations=operations,
+        errors=ERRORS,
+        type_of=_type,
+        json=_json,
+        calls=calls,
     )
 
 

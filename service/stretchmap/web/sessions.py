@@ -19,7 +19,7 @@ from stretchmap_core.spec.errors import StretchmapError
 
 router = APIRouter(route_class=PageRoute, include_in_schema=False)
 # Only our own pages, so that no link can send someone elsewhere after they sign in.
-_TARGET = re.compile(r"/([a-z]+(/[0-9a-f]+)?)?(\?[\w=&]*)?", re.ASCII)
+_TARGET = re.compile(r"/(\w[\w.-]*(/\w[\w.-]*)*)?(\?[\w=&]*)?", re.ASCII)
 
 
 @router.post("/sign-in")

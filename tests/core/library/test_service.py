@@ -24,6 +24,9 @@ CASES = {
     "training_profile": ("training_profile", LABELLED, {"labels": "y"}),
     "geodesic": ("geodesic", None, {"pairs": [[[0, 0, 1], [1, 0, 0]]], "samples": 9}),
     "exp_map": ("exp_map", None, {"starts": [[0, 0, 1]], "velocities": [[0.3, 0, 0]], "samples": 9}),
+    "distances": ("distances", POINTS[:4].numpy(), {}),
+    "frechet_mean": ("frechet_mean", POINTS[:6].numpy(), {}),
+    "flatten": ("flatten", LABELLED, {"labels": "y", "iterations": 10}),
     "linear_network_geodesic": ("linear_network_geodesic", None, {"end": [[2, 1], [0, 3]], "samples": 5}),
 }
 

@@ -51,4 +51,6 @@ def page(tab):
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
     tab.context.clear_cookies()
+    # Opening the same address again would find the form as this test left it.
+    tab.goto("about:blank")
     assert faults == []

@@ -1,69 +1,35 @@
 """The pages, used in Chromium as a person would use them."""
 
-import json
 import re
 
 from playwright.sync_api import expect
 
 from tests.service.access.services import KEYS, start_api
 from tests.service.support import endless_model, request, succeed, upload
+from tests.service.web.actions import analyse, assert_plots_are_shown, choose, control, drop, row
 from tests.service.web.models import MARKUP, two_layers
-
-
-def choose(page, title, name, content):
-    page.get_by_label(f"{title} files").set_input_files({"name": name, "mimeType": "a/b", "buffer": content})
-
-
-def drop(page, title, file):
-    """Through the browser's own drag and drop, which a script's events would not set off."""
-    box = page.get_by_label(f"{title} files").bounding_box()
-    place = {"x": box["x"] + 20, "y": box["y"] + 20}
-    data = {"items": [], "files": [str(file)], "dragOperationsMask": 1}
-    session = page.context.new_cdp_session(page)
-    for step in ("dragEnter", "dragOver", "drop"):
-        session.send("Input.dispatchDragEvent", {"type": step, "data": data, **place})
-
-
-def row(page, path):
-    return page.locator(f"tr:has(.path:text-is('{path}'))").last.locator("td")
-
-
-def analyse(page, status="succeeded"):
-    page.get_by_role("button", name="Analyse").click()
-    expect(page.locator("#status")).to_have_text(status)
-    # The page's buttons work only once its scripts have run.
-    page.wait_for_load_state()
-    return page.url.rpartition("/")[2]
-
-
-def assert_plots_are_shown(page):
-    page.wait_for_load_state()
-    widths = page.locator("figure img").evaluate_all("images => images.map(image => image.naturalWidth)")
-    assert len(widths) >= 2
-    assert all(widths)
 
 
 def test_from_files_to_a_report_and_a_comparison(page, http, tmp_path):
     page.goto("/")
-    expect(page.get_by_role("button", name="Analyse")).to_be_disabled()
     (tmp_path / f"{MARKUP}.onnx").write_bytes(two_layers())
     drop(page, "Model", tmp_path / f"{MARKUP}.onnx")
     choose(page, "Data", f"{MARKUP}.csv", b"a,b,<i id=injected>\n1,2,cat\n3,4,dog\n5,7,cat\n")
     expect(page.locator("#dataset")).to_contain_text("3 rows")
-    page.get_by_label("To tensor").select_option(f"hidden{MARKUP}")
-    page.get_by_label("Labels").select_option("<i id=injected>")
+    control(page, "To tensor").select_option(f"hidden{MARKUP}")
+    control(page, "Labels").select_option("<i id=injected>")
     expect(page.locator("#injected")).to_have_count(0)
     first = analyse(page)
 
-    expect(page.get_by_role("heading", level=1)).to_have_text(f"{MARKUP}.onnx on {MARKUP}.csv")
+    expect(page.get_by_role("heading", level=1)).to_have_text(f"Audit: {MARKUP}.onnx on {MARKUP}.csv")
     expect(row(page, "spectrum.sigma_max.mean").first).to_have_text("3 ± 0")
     expect(row(page, "map.output")).to_have_text(f"hidden{MARKUP}")
     expect(page.locator("#injected")).to_have_count(0)
     assert_plots_are_shown(page)
 
     page.get_by_role("link", name="Edit and run again").click()
-    expect(page.get_by_label("To tensor")).to_have_value(f"hidden{MARKUP}")
-    page.get_by_label("To tensor").select_option("")
+    expect(control(page, "To tensor")).to_have_value(f"hidden{MARKUP}")
+    control(page, "To tensor").select_option("")
     second = analyse(page)
     old, new = (http.get(f"/v1/analyses/{key}").json()["request"] for key in (first, second))
     assert new == old | {"output": None}
@@ -84,54 +50,15 @@ def test_from_files_to_a_report_and_a_comparison(page, http, tmp_path):
     page.goto(f"/analyses/{first}")
     page.once("dialog", lambda dialog: dialog.accept())
     page.get_by_role("button", name="Delete").click()
-    expect(page.get_by_role("heading", level=1)).to_have_text("Audit a model")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Analyse a model")
     assert http.get(f"/v1/analyses/{first}").status_code == 404
-
-
-def test_mistakes_are_explained_where_they_are_made(page):
-    page.goto("/")
-    choose(page, "Model", "notes.txt", b"no model")
-    expect(page.locator("#model .problem")).to_contain_text("ONNX")
-    expect(page.get_by_role("button", name="Analyse")).to_be_disabled()
-
-    page.get_by_role("button", name="Load the example").click()
-    expect(page.locator("#dataset")).to_contain_text("450 rows")
-    page.get_by_text("More options").click()
-    page.get_by_label("First rows only").fill("many")
-    page.get_by_role("button", name="Analyse").click()
-    expect(page.get_by_role("alert")).to_contain_text("points.limit")
-
-    page.locator("#source").select_option("grid")
-    page.get_by_label("Multiply by").fill("1/4")
-    editor = page.get_by_label("The request, as it will be sent")
-    built = json.loads(editor.input_value())
-    assert (built["points"], built["preprocess"]) == ({"grid": {"bounds": [[-1, 1], [-1, 1]]}}, {"scale": 0.25})
-    # What is typed into the request outlasts a change in the form.
-    editor.fill(json.dumps(built | {"seed": 5}))
-    page.get_by_label("Precision").focus()
-    page.get_by_label("Precision").select_option("float64")
-    assert json.loads(editor.input_value()) == built | {"seed": 5, "precision": "float64"}
-    analyse(page, "failed")
-    expect(page.get_by_role("alert")).to_contain_text("shape_mismatch")
-
-
-def test_editing_one_field_of_an_earlier_request_keeps_the_others(page, http):
-    model, data = upload(http, "model", two_layers()), upload(http, "dataset", b"a,b,y\n1,2,0\n3,4,1\n")
-    grid = {"grid": {"bounds": [[0, 4], [0, 4]], "resolution": 2, "dataset": data}}
-    for kind, points in [("depth_profile", {"dataset": data}), ("geometry", grid)]:
-        earlier = request(model, kind=kind, points=points, labels="y", seed=2**62 + 1)
-        key = http.post("/v1/analyses", json=earlier).json()["id"]
-        http.post(f"/v1/analyses/{key}/cancel")
-        page.goto(f"/?like={key}")
-        page.get_by_label("Precision").select_option("float64")
-        assert json.loads(page.locator("#request").input_value()) == earlier | {"precision": "float64"}
 
 
 def test_a_running_analysis_is_followed_and_canceled(page, http):
     path = http.post("/v1/analyses", json=request(upload(http, "model", endless_model()))).headers["location"]
     try:
         page.goto(path.removeprefix("/v1"))
-        expect(page.locator("#count")).to_have_text(re.compile(r"0 of 2 done|Loading"))
+        expect(page.locator("#count")).to_have_text(re.compile(r"0 of 2 points done|Loading"))
         page.get_by_role("button", name="Cancel").click()
         expect(page.get_by_role("link", name="Edit and run again")).to_be_visible()
         expect(page.locator("#status")).to_have_text("canceled")

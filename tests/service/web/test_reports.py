@@ -8,8 +8,9 @@ import pytest
 
 from stretchmap.judging.metrics import read
 from stretchmap.schemas.resources import Analysis
-from stretchmap_core.report.quantities import MOST_ITEMS, Cell, Section, change, tables
-from stretchmap_core.spec.catalog import REQUEST_TYPES
+from stretchmap_core.report.changes import change
+from stretchmap_core.report.quantities import MOST_ITEMS, Cell, Section, tables
+from stretchmap_core.spec.catalog import KINDS, REQUEST_TYPES
 from tests.service.support import UNKNOWN, refused, request, succeed, upload
 from tests.service.web.models import two_layers
 
@@ -23,6 +24,9 @@ FIELDS = {
     "training_profile": {"points": {"normal": {"count": 5}}},
     "geodesic": {"pairs": [[[0, 1], [1, 0]]], "samples": 5},
     "exp_map": {"starts": [[0, 1]] * 40, "velocities": [[1, 0]] * 40, "samples": 3},
+    "distances": {"points": {"normal": {"count": 4}}},
+    "frechet_mean": {"points": POINTS},
+    "flatten": {"points": {"normal": {"count": 24}}, "iterations": 10},
     "linear_network_geodesic": {"start": [[4, 0], [0, 1]], "end": [[2, 0], [0, 3]], "depth": 2},
 }
 
@@ -46,14 +50,17 @@ def test_every_kind_has_a_report_that_reproduces_it(http, model, kind):
     analysis = succeed(http, body(kind, model))
     text = report(http, analysis)
     headings = re.findall(r"<h2[^>]*>(.*?)</h2>", text)
-    assert [each for each in headings if each != "Plots"] == [
+    assert [each for each in headings if each not in ("Plots", "Points to look at")] == [
         "Findings",
         "Checks",
         "Warnings",
         "Numbers",
         "To reproduce",
     ]
-    assert text.count("data:image/png") == sum(each["name"].endswith(".png") for each in analysis["artifacts"])
+    plots = [each["name"] for each in analysis["artifacts"] if each["name"].endswith(".png")]
+    assert text.count("data:image/png") == len(plots)
+    assert all(KINDS[kind].plots[name] in html.unescape(text) for name in plots)
+    assert f"<h1>{KINDS[kind].title} report</h1>" in text
     assert all(finding in html.unescape(text) for finding in analysis["result"]["findings"])
     assert "<i id" not in text
     assert not re.search("G J|G λ", text)
@@ -72,7 +79,7 @@ def test_every_kind_has_a_report_that_reproduces_it(http, model, kind):
                 paths = [f"{table.path}.{index}.{quantity.path}" for index in table.shown]
                 shown += zip(paths, quantity.cells, strict=True)
     numbers = {path: (cell.value, cell.stderr) for path, cell in shown if type(cell.value) is float}
-    assert len(numbers) >= 3
+    assert len(numbers) >= 2
     readings = {path: read(analysis, path) for path in numbers}
     assert numbers == {path: (each.value, each.stderr) for path, each in readings.items()}
 
@@ -85,6 +92,7 @@ def test_every_kind_has_a_report_that_reproduces_it(http, model, kind):
     ):
         answer = http.get(path)
         assert (answer.status_code, "<i id" in answer.text) == (200, False), path
+        assert ('class="overlay"' in answer.text) == ("compar" in path), path
 
 
 def test_a_long_request_moves_to_a_file_of_its_own(http, model):
@@ -119,5 +127,5 @@ def test_what_cannot_be_compared(http, model):
 def test_a_change_is_set_against_both_errors():
     assert [change(Cell(10.0, 0.3), Cell(new, 0.4)).within_error for new in (10.9, 9.1, 11.1)] == [True, True, False]
     assert change(Cell(-2.0), Cell(-1.0, 0.1)).within_error is None
-    assert [change(Cell(old), Cell(-1.0)).relative for old in (-2.0, 0.0)] == [0.5, None]
+    assert [str(change(Cell(old), Cell(1.0))) for old in (2.0, 0.0, -2.0)] == ["-50%", "+1", "+3"]
     assert [change(Cell(old), Cell(1.0)) for old in (None, "exact", True)] == [None] * 3

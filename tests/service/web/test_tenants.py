@@ -7,7 +7,7 @@ from tests.harness import PATIENCE
 from tests.service.access.services import KEYS, caller, start_api
 from tests.service.access.tls import Certificates, Nginx
 from tests.service.support import linear_onnx, request, succeed, upload
-from tests.service.web.test_browser import analyse, assert_plots_are_shown, choose
+from tests.service.web.actions import analyse, assert_plots_are_shown, choose
 
 
 @pytest.fixture(scope="module")

@@ -32,7 +32,15 @@ CASES = {
         "checkpoints.1.kernel_alignment",
     ),
     "geodesic": ("decoder", {"kind": "geodesic", "pairs": [[[0, 0, 1], [1, 0, 0]]]}, "paths.0.geodesic.length"),
-    "exp_map": ("decoder", {"kind": "exp_map", "starts": [[0, 0, 1]], "velocities": [[0.3, 0, 0]]}, "paths.0.end.0"),
+    "exp_map": (
+        "decoder",
+        {"kind": "exp_map", "starts": [[0, 0, 1]], "velocities": [[0.3, 0, 0]], "transport": [[0, 1, 0]]},
+        "paths.0.transported.1",
+    ),
+    "curvature": ("decoder", {"points": {"normal": {"count": 8}}, "curvature": True}, "curvature.scalar.mean"),
+    "distances": ("decoder", {"kind": "distances", "points": {"normal": {"count": 3}}}, "matrix.0.1"),
+    "frechet_mean": ("decoder", {"kind": "frechet_mean", "points": {"normal": {"count": 3}}}, "variance"),
+    "flatten": ("decoder", POINTS | {"kind": "flatten", "iterations": 10}, "before.relative_loss"),
     "linear_network_geodesic": (
         None,
         {"kind": "linear_network_geodesic", "start": [[1, 0], [0, 1]], "end": [[2, 1], [0, 3]], "depth": 2},

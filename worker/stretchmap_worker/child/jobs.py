@@ -7,6 +7,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
+from datetime import UTC, datetime
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,14 +21,14 @@ from stretchmap_core.inputs.opening import open_dataset
 from stretchmap_core.kernels.devices import full_precision
 from stretchmap_core.kinds import running
 from stretchmap_core.maps.inspection import list_tensors
+from stretchmap_core.measure.artifacts import write_artifacts
 from stretchmap_core.models.formats import open_model
 from stretchmap_core.models.model import Port as ModelPort
-from stretchmap_core.report.artifacts import write_artifacts
 from stretchmap_core.spec.catalog import REQUEST_TYPES
 from stretchmap_core.spec.errors import StretchmapError
 from stretchmap_core.spec.inspection import ModelInfo, Port, TensorInfo
 from stretchmap_core.spec.problem import Problem
-from stretchmap_core.spec.titles import analysis_title, upload_title
+from stretchmap_core.spec.titles import upload_title
 from stretchmap_worker.child.allocator import keep_freed_memory
 from stretchmap_worker.child.proof import prove
 from stretchmap_worker.child.runtime import JobRuntime
@@ -100,9 +101,7 @@ def run(job: Job, send: Callable[[Update], None]) -> Outcome:
             if isinstance(job, Prove):
                 return prove(job)
             output = running.run(job.request, JobRuntime(job, send))
-            artifacts = write_artifacts(
-                job.output, job.request, output.result, output.draw(), output.arrays, output.files, _title(job)
-            )
+            artifacts = write_artifacts(job.output, job.request, output, _names(job), datetime.now(UTC))
             return Analysed(result=output.result, artifacts=artifacts)
     except StretchmapError as error:
         return Failed(problem=Problem.of(error))
@@ -110,11 +109,11 @@ def run(job: Job, send: Callable[[Update], None]) -> Outcome:
         return Failed(problem=Problem.of(_unforeseen(error, job)))
 
 
-def _title(job: Analyse) -> str:
+def _names(job: Analyse) -> dict[str, str]:
     def names(folder: Path) -> list[str]:
         return sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
 
-    return analysis_title(job.request, {key: upload_title(names(folder)) for key, folder in job.uploads.items()})
+    return {key: upload_title(names(folder)) for key, folder in job.uploads.items()}
 
 
 def _inspect_dataset(job: InspectDataset) -> DatasetInspected:

@@ -38,13 +38,14 @@ def read_delimited(path: Path, scratch: Scratch, known: Outline | None = None) -
     """Parse delimited text into a table on `scratch`, with a warning for each row that is skipped or in doubt."""
     outline = known or find_outline(first_lines(path))
 
-    def column(position: int) -> Array:
+    def column(position: int, count: int | None = None) -> Array:
         batches = _batches(path, outline, [])
-        return np.array([cell for cells, _ in batches for cell in cells[position :: outline.width].to_pylist()], object)
+        found = (cell for cells, _ in batches for cell in cells[position :: outline.width].to_pylist())
+        return np.array(list(itertools.islice(found, count)), object)
 
     columns, values, notices = parsed_once(path, outline, scratch, lambda: _parse(path, outline, scratch))
     name = {"\t": "tsv", WHITESPACE: "text"}.get(outline.separator, "csv")
-    return Dataset(name, {}, Table(columns, values, column), notices)
+    return Dataset(name, {}, Table(columns, values, column, column), notices)
 
 
 def _parse(path: Path, outline: Outline, scratch: Scratch) -> Parsed:

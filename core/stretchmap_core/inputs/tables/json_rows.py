@@ -68,13 +68,15 @@ def read_json(path: Path, scratch: Scratch) -> Dataset:
             cells = _texts([row.get(name) for _, row in batch for name in names])
             builder.add(cells, np.array([number for number, _ in batch]))
 
-    def column(position: int) -> Array:
-        return np.array([_text(row.get(names[position])).strip() for _, row in _rows(path, [])], object)
+    def column(position: int, count: int | None = None) -> Array:
+        return np.array(
+            [_text(row.get(names[position])).strip() for _, row in itertools.islice(_rows(path, []), count)], object
+        )
 
     table, remarks = None, list[Notice]()
     if names:
-        columns, rows, remarks = builder.finish()
-        table = Table(columns, rows, column)
+        columns, numbers, remarks = builder.finish()
+        table = Table(columns, numbers, column, column)
     return Dataset("json", {name: values.finish() for name, values in lists.items()}, table, notices + remarks)
 
 

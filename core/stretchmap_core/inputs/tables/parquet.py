@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -65,13 +66,13 @@ def _read(file: pq.ParquetFile, path: Path, scratch: Scratch) -> Dataset:
         column.index = column.name in index or is_index_name(column.name, column.dtype, position)
     strips = [_read_strip(file, columns[at : at + _STRIP], scratch) for at in range(0, len(columns), _STRIP)]
 
-    def cells(position: int) -> Array:
+    def cells(position: int, count: int | None = None) -> Array:
         with _open(path) as again:
             name = columns[position].name
             stored = (cell for batch in _batches(again, [name], 4096) for cell in batch[name].to_pylist())
-            return np.array(["" if cell is None else str(cell) for cell in stored], object)
+            return np.array(["" if cell is None else str(cell) for cell in islice(stored, count)], object)
 
-    return Dataset("parquet", arrays, Table(columns, JoinedRows(strips), cells))
+    return Dataset("parquet", arrays, Table(columns, JoinedRows(strips), cells, cells))
 
 
 def _batches(file: pq.ParquetFile, names: list[str], size: int) -> Iterator[pa.RecordBatch]:

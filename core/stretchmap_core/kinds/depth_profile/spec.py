@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from stretchmap_core.spec.kind import VARIANT_COLUMNS, Kind, Table, variant_guards
-from stretchmap_core.spec.markers import Label
+from stretchmap_core.spec.kind import VARIANT_CAPTION, VARIANT_COLUMNS, Kind, Table, variant_guards, variant_overlays
+from stretchmap_core.spec.markers import Label, PairsBy
 from stretchmap_core.spec.requests import SpectraRequest
 from stretchmap_core.spec.results import MapResult, Stage
 
@@ -20,7 +20,7 @@ class DepthProfileRequest(SpectraRequest):
 class Layer(Stage):
     """The map from the input to one weight layer, after its activation."""
 
-    tensor: str | None = Field(examples=["act1"])
+    tensor: Annotated[str | None, PairsBy()] = Field(examples=["act1"])
     """A name to give as `output`; null when the tensor lies inside one of the file's operators."""
     depth: int = Field(examples=[1])
     """The weight layers on the longest path to it, which is the horizon of its λ."""
@@ -38,9 +38,13 @@ class DepthProfileResult(MapResult):
 KIND = Kind(
     request=DepthProfileRequest,
     result=DepthProfileResult,
-    title="Geometry, layer by layer",
+    question="Which layers make the model sensitive to small changes of its input?",
     help="Audit the map up to each weight layer.",
     table=Table("layers", {"depth": "depth", "size": "output_dim", **VARIANT_COLUMNS, "tensor": "tensor"}),
     guards=variant_guards("layers"),
     subject=lambda result: {"the layers' depths": [layer["depth"] for layer in result["layers"]]},
+    plots={
+        "depth_profile.png": (f"Each dot is the model cut off after one layer. {VARIANT_CAPTION}"),
+    },
+    overlays=variant_overlays("layers"),
 )

@@ -23,6 +23,7 @@ from stretchmap_core.measure.discrepancies import ROUNDING_IN_EPS
 from stretchmap_core.measure.groups import Groups
 from stretchmap_core.measure.labels import Classified, classified
 from stretchmap_core.measure.point_table import PointTable
+from stretchmap_core.measure.point_views import point_views
 from stretchmap_core.measure.runtime import Output, Runtime
 from stretchmap_core.measure.shards import ShardRunner, plan_shards
 from stretchmap_core.measure.statistics import about_points
@@ -78,7 +79,9 @@ def compute(request: DiffRequest, runtime: Runtime) -> Output:
     archives = {"samples.npz": samples, **pair.baseline.loaded.archives}
     if ranking.layers:
         archives["layers.npz"] = {"effects": np.where(analysed[:, None], table.arrays["effects"], np.nan)}
-    return Output(result, archives, lambda: plots_of(result, samples))
+    return Output(
+        result, archives, lambda: plots_of(result, samples), point_views(pair.baseline.loaded, result.worst_points)
+    )
 
 
 def _measured(

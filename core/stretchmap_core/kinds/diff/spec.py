@@ -7,8 +7,8 @@ from pydantic import Field
 
 from stretchmap_core.spec.base import AnswerModel, ModelRef
 from stretchmap_core.spec.groups import Group, GroupsField
-from stretchmap_core.spec.kind import ANY_GROUP, Guard, Kind, Measure, Table, left_out_guards
-from stretchmap_core.spec.markers import Flag, Label, MayDiffer, Meaning
+from stretchmap_core.spec.kind import ANY_GROUP, GROUPS_CAPTION, Guard, Kind, Measure, Table, left_out_guards
+from stretchmap_core.spec.markers import ByDifference, Flag, Label, ListsPoints, MayDiffer, Meaning, PairsBy
 from stretchmap_core.spec.points import PointsSpec
 from stretchmap_core.spec.requests import MapRequest
 from stretchmap_core.spec.results import MapInfo, MapResult, SampleCounts, Summary
@@ -47,9 +47,9 @@ class OutputDifference(AnswerModel):
 
     relative_error: Annotated[Summary | None, Meaning("how far the output is from the baseline's, over its size")]
     """‖f - f₀‖ / ‖f₀‖, where f₀ is not zero."""
-    agreement: Annotated[float | None, Meaning("the share of points where both models choose the same class")] = Field(
-        examples=[0.994]
-    )
+    agreement: Annotated[
+        float | None, ByDifference(), Meaning("the share of points where both models choose the same class")
+    ] = Field(examples=[0.994])
     """The share of points with the same class; null unless the outputs can be scores of classes."""
     agreement_stderr: float | None = Field(examples=[0.002])
     """Its standard error."""
@@ -66,7 +66,9 @@ class JacobianDifference(AnswerModel):
         Summary | None, Meaning("how far the response to a nudge is from the baseline's, over its size")
     ]
     """‖J - J₀‖_F / ‖J₀‖_F, where J₀ is not zero."""
-    cosine: Annotated[Summary | None, Meaning("how alike the two models respond to a nudge, where 1 is the same")]
+    cosine: Annotated[
+        Summary | None, ByDifference(), Meaning("how alike the two models respond to a nudge, where 1 is the same")
+    ]
     """The Frobenius cosine of J and J₀, where neither is zero."""
 
 
@@ -74,7 +76,9 @@ class StretchDifference(AnswerModel):
     """The model's largest stretch against the baseline's."""
 
     log_ratio: Annotated[
-        Summary | None, Meaning("the log of the largest stretch over the baseline's: above 0 is more sensitive")
+        Summary | None,
+        ByDifference(),
+        Meaning("the log of the largest stretch over the baseline's: above 0 is more sensitive"),
     ]
     """ln(s_1 / the baseline's s_1), where neither is zero."""
 
@@ -88,7 +92,9 @@ class AccuracyDifference(AnswerModel):
         examples=[0.974]
     )
     """The baseline's."""
-    difference: Annotated[float, Meaning("the model's accuracy minus the baseline's")] = Field(examples=[-0.003])
+    difference: Annotated[float, ByDifference(), Meaning("the model's accuracy minus the baseline's")] = Field(
+        examples=[-0.003]
+    )
     """The model's minus the baseline's."""
     difference_stderr: float | None = Field(examples=[0.002])
     """Its paired standard error."""
@@ -103,11 +109,13 @@ class AccuracyDifference(AnswerModel):
 class LayerShare(AnswerModel):
     """One of the baseline's weight layers, and its part in the outputs' difference."""
 
-    tensor: str = Field(examples=["encoder.2.dense"])
+    tensor: Annotated[str, PairsBy()] = Field(examples=["encoder.2.dense"])
     """Its result in the baseline: the module's path, where the file has one."""
     node: str | None = Field(examples=["/encoder.2/dense/MatMul"])
     """In an ONNX baseline, the name of its node, as onnxruntime's `nodes_to_exclude` takes it."""
-    share: Annotated[float, Meaning("this layer's part in the difference of the outputs")] = Field(examples=[0.62])
+    share: Annotated[float, ByDifference(), Meaning("this layer's part in the difference of the outputs")] = Field(
+        examples=[0.62]
+    )
     """Its effect E ‖(∂f₀/∂z) e‖² over the sum of all effects. e is the change of its result z on the same input."""
     share_stderr: float | None = Field(examples=[0.03])
     """Its standard error."""
@@ -162,7 +170,7 @@ class DiffResult(Comparison, MapResult):
         examples=[0.91]
     )
     """The sum of the layers' effects over E ‖f - f₀‖². It is near 1 when their errors are small and independent."""
-    worst_points: list[WorstPoint]
+    worst_points: Annotated[list[WorstPoint], ListsPoints()]
     """The ten points with the largest relative error of the output, the largest first."""
     groups: list[DiffGroup] | None = None
     """With `groups`: the same numbers for each of its values, in sorted order."""
@@ -191,7 +199,7 @@ def _measures(request: DiffRequest, result: DiffResult) -> Iterator[Measure]:
 KIND = Kind(
     request=DiffRequest,
     result=DiffResult,
-    title="Against a baseline",
+    question="Did an export, a quantisation or more training change the model, and in which layer?",
     help="""Compare a model with a baseline, and find the layers that cause the difference.
 
     Use it after an export, a quantisation, pruning or fine-tuning. The two may be in different formats. The flag
@@ -215,4 +223,16 @@ KIND = Kind(
         Guard(r"jacobian\.relative_error\.mean", "near_zero", lower=False, slack=4),
         Guard(rf"{ANY_GROUP}(output\.agreement|accuracy\.difference)", "share", upper=False, slack=0.4),
     ],
+    plots={
+        "layers.png": (
+            "The longer a layer's bar, the more of the difference between the two models comes from it. Keep the top "
+            "layers as they were to win most of it back."
+        ),
+        "differences.png": (
+            "How many points differ by how much: in the output f, in the Jacobian J, and in the largest stretch s₁. "
+            "The baseline's are f₀ and J₀. 0 means no difference, and orange marks points that get another class."
+        ),
+        "groups.png": GROUPS_CAPTION,
+    },
+    overlays=["output.relative_error.mean", "layers.*.share"],
 )

@@ -28,7 +28,7 @@ _MOST_IN_MATRIX = 8192
 _MOST_EXACT = 64
 _MOST_GRAPH_INPUTS = 128
 # Exact paths: to correct the graph, and to measure what error is left. Their own is about a tenth of the graph's.
-_LEARNT, _TESTED, _SEGMENTS = 160, 64, 64
+_LEARNT, _TESTED, _SEGMENTS = 224, 64, 64
 _PAIRS_AT_ONCE, _BLOCK_ELEMENTS, _COMPARED_PAIRS = 32, 1 << 21, 200_000
 _LARGE_ERROR = 0.03
 
@@ -150,6 +150,8 @@ def _by_graph(search: Search, latents: Latents, listed: int, seed: int, runtime:
     second[near] = routes[near].argsort(1)[near, torch.randint(1, min(count, 200), near.shape, generator=generator)]
     pairs, routes = torch.stack([first, second], 1), routes[torch.arange(len(first)), second]
     exact = _paths(search, points[pairs], lambda done: runtime.progress(done, total))[0]
+    # A route is a real path too, and where the search has gone the long way round a ridge, it is the shorter.
+    exact = exact.minimum(routes) if search.guide is evaluator else exact
     estimator.learn(pairs[:_LEARNT], routes[:_LEARNT], exact[:_LEARNT])
     error = _error(estimator(first, second, routes)[_LEARNT:], routes[_LEARNT:], exact[_LEARNT:])
 
@@ -186,8 +188,10 @@ def _error(estimates: Tensor, routes: Tensor, exact: Tensor) -> GraphError | Non
 
 def _about_estimates(error: GraphError | None, has_matrix: bool) -> list[Notice]:
     notices = []
-    if error is None or error.median > _LARGE_ERROR:
-        size = "could not be measured" if error is None else f"is {error.median:.1%} for the median pair"
+    if error is None or error.median > _LARGE_ERROR or error.p95 > 5 * _LARGE_ERROR:
+        size = (
+            f"is {error.median:.1%} for the median pair, and {error.p95:.0%} for one in 20" if error else "is unknown"
+        )
         message = f"The distances are estimates, and their error {size}. More points make the graph finer, and up to"
         notices.append(Notice("rough_distances", f'{message} {_MOST_EXACT} can have "method": "exact".'))
     if not has_matrix:

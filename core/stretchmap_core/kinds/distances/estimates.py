@@ -5,6 +5,8 @@ The chord between two outputs is too short. Where the truth lies between those i
 least squares, from these two and from the straight line's length by the metric at its ends and by the mean metric.
 """
 
+from itertools import combinations_with_replacement
+
 import torch
 from torch import Tensor
 
@@ -57,4 +59,5 @@ class Estimator:
         )
         lengths = chords, (here * there) ** 0.25, mean.sqrt()
         logs = [(each / routes).log() for each in lengths]
+        logs += [a * b for a, b in combinations_with_replacement(logs, 2)]
         return torch.stack([*logs, chords / self._typical_chord, torch.ones_like(chords)], -1), chords

@@ -7,7 +7,7 @@ from pydantic import Field
 from stretchmap_core.spec.base import AnswerModel
 from stretchmap_core.spec.kind import Guard, Kind, Measure
 from stretchmap_core.spec.latents import LatentsRequest, StayOnData
-from stretchmap_core.spec.markers import Label, Meaning
+from stretchmap_core.spec.markers import ByDifference, Label, Meaning
 from stretchmap_core.spec.results import MapResult
 
 MOST_LISTED = 32
@@ -46,11 +46,15 @@ class DistancesResult(MapResult):
     matrix: list[list[float | None]] | None = Field(examples=[[[0.0, 1.2], [1.2, 0.0]]])
     """The distance of every point from every other, for up to 32 points; null where no path was found."""
     rank_correlation: Annotated[
-        float | None, Meaning("how well latent distances put pairs of points in the right order, where 1 is perfect")
+        float | None,
+        ByDifference(),
+        Meaning("how well latent distances put pairs of points in the right order, where 1 is perfect"),
     ] = Field(examples=[0.87])
     """Spearman's correlation of latent with geodesic distance, over up to 200,000 pairs; null if one is constant."""
     neighbour_overlap: Annotated[
-        float, Meaning("the share of a point's true nearest neighbours that are also its nearest in the latent space")
+        float,
+        ByDifference(),
+        Meaning("the share of a point's true nearest neighbours that are also its nearest in the latent space"),
     ] = Field(examples=[0.71])
     """The mean share of each point's `neighbours` nearest that latent and geodesic distance agree on."""
     neighbours: int = Field(examples=[15])
@@ -71,8 +75,20 @@ def _measures(request: DistancesRequest, result: DistancesResult) -> list[Measur
 KIND = Kind(
     request=DistancesRequest,
     result=DistancesResult,
-    title="Distances",
+    question="How far apart are latent points as the decoder sees them, and do plain distances agree?",
     help="Measure the distances between latent points as the decoder sees them.",
     measures=_measures,
     guards=[Guard("rank_correlation|neighbour_overlap", "share", upper=False)],
+    unit="steps",
+    plots={
+        "distances.png": (
+            "Each dot is a pair of points. If plain latent distances told the truth, all dots would lie on the orange "
+            "line. The wider the cloud, the more they mislead."
+        ),
+        "neighbours.png": (
+            "Each dot is a point. Where it is yellow, its nearest neighbours in the latent space are its true ones. "
+            "Where it is dark, clustering on the latents would join the wrong points."
+        ),
+    },
+    overlays=["rank_correlation|neighbour_overlap"],
 )

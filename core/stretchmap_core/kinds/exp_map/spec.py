@@ -72,8 +72,17 @@ class ExpMapResult(MapResult):
 KIND = Kind(
     request=ExpMapRequest,
     result=ExpMapResult,
-    title="Geodesics from given starts",
+    question="Where in a latent space do you end up if you set off in one direction and never turn?",
     help="Follow geodesics from given starts.",
     table=Table("paths", {"end": "end", "length": "length", "residual": "residual", "converged": "converged"}),
     guards=[Guard(r"paths\.\d+\.length", "ratio")],
+    unit="paths",
+    plots={
+        "paths.png": (
+            "Each orange path leaves its white dot with the given velocity, and goes straight on as the output sees "
+            "it. The dashed line goes straight in the latent coordinates instead. Equal times lie between the dots. In "
+            "darker places the metric G makes distances longer."
+        ),
+    },
+    overlays=["paths.*.length"],
 )

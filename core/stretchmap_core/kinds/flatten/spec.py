@@ -15,7 +15,7 @@ class FlattenRequest(LatentsRequest):
 
     kind: Literal["flatten"] = "flatten"
     """The kind of analysis."""
-    iterations: int = Field(1500, ge=10, le=50_000)
+    iterations: int = Field(1200, ge=10, le=50_000)
     """The steps of the fit. More take longer, and flatten a little more."""
 
 
@@ -51,8 +51,20 @@ def _measures(request: FlattenRequest, result: FlattenResult) -> list[Measure]:
 KIND = Kind(
     request=FlattenRequest,
     result=FlattenResult,
-    title="Flatten",
+    question="Can a decoder get new latent coordinates in which straight lines are shortest paths?",
     help="Give a decoder coordinates in which straight lines are nearly shortest paths.",
     measures=_measures,
     guards=[Guard(r"(before|after)\.relative_loss", "near_zero", lower=False)],
+    unit="steps",
+    plots={
+        "before.png": (
+            "The latent space as it is. Each ellipse holds the steps that move the output equally far. If the metric G "
+            "were flat, all would be equal circles on an even colour."
+        ),
+        "after.png": (
+            "The same points in the new coordinates, with an equally wide range of colours. The rounder and the more "
+            "alike the ellipses, the better straight lines can be trusted."
+        ),
+    },
+    overlays=["before.relative_loss|after.relative_loss"],
 )

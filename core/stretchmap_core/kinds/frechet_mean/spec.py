@@ -49,8 +49,16 @@ def _measures(request: FrechetMeanRequest, result: FrechetMeanResult) -> list[Me
 KIND = Kind(
     request=FrechetMeanRequest,
     result=FrechetMeanResult,
-    title="Fréchet mean",
+    question="Where is the middle of some latent points, as the decoder sees them?",
     help="Find the mean of latent points as the decoder sees them.",
     measures=_measures,
     guards=[Guard("variance", "ratio")],
+    unit="steps",
+    plots={
+        "mean.png": (
+            "The star is the place from which the points are least far along shortest paths, some of which are drawn. "
+            "The cross is their ordinary average. In a flat space the two coincide."
+        ),
+    },
+    overlays=["mean"],
 )

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from stretchmap_core.spec.kind import VARIANT_COLUMNS, Kind, Table, variant_guards
-from stretchmap_core.spec.markers import AnyMethod, Flag, Meaning, StatisticsOnly
+from stretchmap_core.spec.kind import VARIANT_CAPTION, VARIANT_COLUMNS, Kind, Table, variant_guards, variant_overlays
+from stretchmap_core.spec.markers import AnyMethod, ByDifference, Flag, Meaning, PairsBy, StatisticsOnly
 from stretchmap_core.spec.requests import SpectraRequest
 from stretchmap_core.spec.results import MapResult, Stage
 
@@ -38,7 +38,7 @@ class GainSweepRequest(SpectraRequest):
 class Gain(Stage):
     """The map with its weights times `gain`."""
 
-    gain: float = Field(examples=[2.0])
+    gain: Annotated[float, PairsBy()] = Field(examples=[2.0])
     """g."""
     shift_error: Annotated[
         float | None, Meaning("how far the network is from scaling in proportion to its weights"), AnyMethod()
@@ -55,15 +55,19 @@ class GainSweepResult(MapResult):
     """In the request's order."""
     critical_gain: Annotated[float | None, AnyMethod()] = Field(examples=[0.83])
     """The gain at which the mean λ crosses 0, found by further runs; null when none was found."""
-    critical_exponent: Annotated[float | None, AnyMethod()] = Field(examples=[2e-5])
+    critical_exponent: Annotated[float | None, ByDifference(), AnyMethod()] = Field(examples=[2e-5])
     """The mean λ that was measured at `critical_gain`."""
 
 
 KIND = Kind(
     request=GainSweepRequest,
     result=GainSweepResult,
-    title="With scaled weights",
+    question="How does the model's sensitivity change if all its weights are scaled up or down?",
     help="Audit the map with its weights scaled.",
     table=Table("gains", {"gain": "gain", **VARIANT_COLUMNS, "shift error": "shift_error", "regime": "regime"}),
     guards=variant_guards("gains"),
+    plots={
+        "gain_sweep.png": (f"Each dot is the model with its weights times the gain g. {VARIANT_CAPTION}"),
+    },
+    overlays=variant_overlays("gains"),
 )

@@ -23,7 +23,7 @@ from stretchmap_core.riemann.planes import View, box_around, field_on
 from stretchmap_core.spec.arrays import Floats
 from stretchmap_core.spec.errors import StretchmapError
 
-_SHOWN_PAIRS, _SHOWN_POINTS = 5, 2000
+_SHOWN_PAIRS, _SHOWN_POINTS = 3, 2000
 _FRAMES, _GRID, _MOST_DECODED = 11, 33, 20_000_000
 # A whole log map is as long as its path, and would hide it.
 _ARROW = 0.25
@@ -75,7 +75,7 @@ def _in_planes(
     if result.map.output_dim > 1 and result.map.output_dim * (_SHOWN_POINTS + _GRID**2) <= _MOST_DECODED:
         # The grid goes where the paths do not, and the model may fail there.
         with suppress(StretchmapError):
-            decoded = {kind: space.decoded(each[rows]) for kind, each in points.items()}
+            decoded = {kind: space.decoded(each[rows[:1]]) for kind, each in points.items()}
             seen = View.widest(decoded["geodesic"].reshape(-1, decoded["geodesic"].shape[-1]), result.map.output)
             grid = view.origin + np.stack(np.meshgrid(*np.linspace(box[0], box[1], _GRID).T), -1) @ view.axes
             lines = {kind: seen.project(each) for kind, each in decoded.items()}

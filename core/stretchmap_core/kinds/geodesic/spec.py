@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 from stretchmap_core.spec.base import AnswerModel
 from stretchmap_core.spec.kind import Guard, Kind, Table
 from stretchmap_core.spec.latents import LeftOutLabels, StayOnData
-from stretchmap_core.spec.markers import DependsOn, Label, Long, Meaning
+from stretchmap_core.spec.markers import ByDifference, DependsOn, Label, Long, Meaning
 from stretchmap_core.spec.paths import MOST_PATHS, PATH_LENGTH, Vectors
 from stretchmap_core.spec.points import PointsSpec
 from stretchmap_core.spec.requests import MapRequest
@@ -34,7 +34,7 @@ class GeodesicRequest(MapRequest):
     """`[start, end]` for each path: values of `input` itself, flat or nested. `preprocess` does not touch them."""
     points: PointsSpec | None = None
     """Reference points. Paths are measured against them, and start a second time along their neighbour graph."""
-    pair_count: Annotated[int | None, DependsOn("seed"), Label("pairs")] = Field(
+    pair_count: Annotated[int | None, DependsOn("seed"), Label("pairs to draw")] = Field(
         None, ge=1, le=MOST_PATHS, examples=[32]
     )
     """Instead of `pairs`: how many pairs to draw from `points`, by `seed`. Default: 16."""
@@ -122,7 +122,7 @@ class PathSummary(AnswerModel):
     pairs: int = Field(examples=[32])
     """How many pairs there are."""
     converged_fraction: Annotated[
-        float, Meaning("the share of the paths for which the search for the shortest settled")
+        float, ByDifference(), Meaning("the share of the paths for which the search for the shortest settled")
     ] = Field(examples=[1.0])
     """The share of them whose geodesic converged."""
     length_ratio: Annotated[Summary | None, _LENGTH_RATIO]
@@ -133,7 +133,7 @@ class PathSummary(AnswerModel):
     """The speed CV of the straight lines."""
     spherical_speed_cv: Summary | None
     """The speed CV of the great-circle lines."""
-    rank_correlation: float | None = Field(examples=[0.93])
+    rank_correlation: Annotated[float | None, ByDifference()] = Field(examples=[0.93])
     """Spearman's correlation of latent with geodesic distance; null for under 3 pairs, or if either is constant."""
 
 
@@ -149,7 +149,7 @@ class GeodesicResult(MapResult):
 KIND = Kind(
     request=GeodesicRequest,
     result=GeodesicResult,
-    title="Shortest paths",
+    question="Are straight lines in a decoder's latent space the shortest way between two outputs?",
     help="Compare straight lines with shortest paths.",
     table=Table(
         "paths",
@@ -167,4 +167,30 @@ KIND = Kind(
         Guard(r"summary\.length_ratio\.mean", "ratio", lower=False),
         Guard(r"summary\.linear_speed_cv\.mean", "near_zero", lower=False),
     ],
+    unit="paths",
+    plots={
+        "paths.png": (
+            "The shortest path (orange) beside the straight line, from the white dot to the orange one. Equal times "
+            "lie between the dots, so the shortest path's dots crowd where the output changes fast. The arrow is its "
+            "first velocity. In darker places the metric G makes distances longer."
+        ),
+        "outputs.png": (
+            "One pair's paths after the model has decoded them, seen along the two directions in which the shortest "
+            "one spreads most. This is the space in which it is shortest, and its dots are evenly spaced. The thin "
+            "lines are a regular grid of the input, decoded too."
+        ),
+        "speeds.png": (
+            "How fast the output moves along the pair with the longest detour. A flat line is an even interpolation, "
+            "and a peak is a sudden jump. The mean height is the path's length."
+        ),
+        "from_data.png": (
+            "How far each path is from the nearest reference point as it goes. Above the shaded band it runs where the "
+            "decoder has seen no data."
+        ),
+        "strips.png": (
+            "The outputs at equal steps along each path, from left to right. Along the shortest path, they change by "
+            "the same amount at every step."
+        ),
+    },
+    overlays=["summary.length_ratio.mean", "paths.*.geodesic.length"],
 )

@@ -23,7 +23,7 @@ from stretchmap_core.kinds.geometry.landscapes import landscape_plots
 from stretchmap_core.kinds.geometry.null_baseline import Signature, null_baseline
 from stretchmap_core.kinds.geometry.plots import plot_exponents, plot_lyapunov_spectrum, plot_spectrum
 from stretchmap_core.kinds.geometry.shuffling import shuffled
-from stretchmap_core.kinds.geometry.spec import GeometryRequest, GeometryResult
+from stretchmap_core.kinds.geometry.spec import GeometryRequest, GeometryResult, SensitivePoint
 from stretchmap_core.kinds.geometry.tokens import token_directions
 from stretchmap_core.measure.budget import Load, method_for, refuse_what_cannot_fit, spans_for, spectra_work
 from stretchmap_core.measure.classifier import Classifier
@@ -31,6 +31,7 @@ from stretchmap_core.measure.collector import metric_subsample, most_sensitive
 from stretchmap_core.measure.loading import MapWithPoints, load_map
 from stretchmap_core.measure.point_pass import PointPass
 from stretchmap_core.measure.point_table import PointTable, TableFacts
+from stretchmap_core.measure.point_views import point_views
 from stretchmap_core.measure.quantities import Dimensions
 from stretchmap_core.measure.runtime import Output, Runtime
 from stretchmap_core.measure.shards import ShardRunner
@@ -38,6 +39,7 @@ from stretchmap_core.measure.statistics import Statistics
 from stretchmap_core.measure.summaries import about_tails, heavy_columns
 from stretchmap_core.measure.variants import errors_about
 from stretchmap_core.spec.errors import Notice
+from stretchmap_core.spec.point_views import MOST_VIEWS
 
 
 def compute(request: GeometryRequest, runtime: Runtime) -> Output:
@@ -57,7 +59,10 @@ def compute(request: GeometryRequest, runtime: Runtime) -> Output:
     result = report.finished()
     drawings = report.drawings
     drawings.append(partial(landscape_plots, loaded, result))
-    return Output(result, report.archives, lambda: {name: png for draw in drawings for name, png in draw().items()})
+    files = point_views(loaded.data or loaded, result.alignment.most_sensitive) if result.alignment else report.views()
+    return Output(
+        result, report.archives, lambda: {name: png for draw in drawings for name, png in draw().items()}, files
+    )
 
 
 class _Passes:
@@ -249,6 +254,14 @@ class _Report:
         self._result.curvature, self._per_point["curvature"] = found.section, found.values
         self._result.warnings += found.notices
         self.drawings.append(found.draw)
+
+    def views(self) -> dict[str, bytes]:
+        """Of the points with the largest exponents, where no labels have listed them."""
+        exponents = self._per_point["ftle"]
+        top = np.argpartition(-exponents, min(MOST_VIEWS, len(exponents)) - 1)[:MOST_VIEWS]
+        rows = sorted(top[~np.isnan(exponents[top])].tolist(), key=lambda row: (-exponents[row], row))
+        unknown = {"label": None, "margin": None, "misclassified": None}
+        return point_views(self._loaded, [SensitivePoint(index=row, ftle=exponents[row], **unknown) for row in rows])
 
     def finished(self) -> GeometryResult:
         result, facts = self._result, TableFacts.joined(self._passes.facts)

@@ -4,12 +4,24 @@ from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import Field, field_validator, model_validator
 
+from stretchmap_core.kinds.geometry.captions import CAPTIONS
 from stretchmap_core.kinds.geometry.guards import GUARDS, role_of
 from stretchmap_core.kinds.geometry.measures import measures
 from stretchmap_core.spec.base import AnswerModel
 from stretchmap_core.spec.groups import Group, GroupsField
 from stretchmap_core.spec.kind import VARIANT_COLUMNS, Kind, Table
-from stretchmap_core.spec.markers import AnyMethod, DependsOn, Flag, Label, MayDiffer, Meaning, StatisticsOnly
+from stretchmap_core.spec.markers import (
+    AnyMethod,
+    ByDifference,
+    DependsOn,
+    Flag,
+    Label,
+    ListsPoints,
+    MayDiffer,
+    Meaning,
+    PairsBy,
+    StatisticsOnly,
+)
 from stretchmap_core.spec.requests import SpectraRequest
 from stretchmap_core.spec.results import (
     Estimation,
@@ -87,9 +99,9 @@ class Crests(AnswerModel):
 
     cells: int = Field(examples=[412])
     """How many cells lie on one."""
-    threshold: float = Field(examples=[0.21])
+    threshold: Annotated[float, ByDifference()] = Field(examples=[0.21])
     """The quantile of λ that they lie beyond."""
-    mean_exponent: float | None = Field(examples=[0.3])
+    mean_exponent: Annotated[float | None, ByDifference()] = Field(examples=[0.3])
     """The mean of λ on them."""
 
 
@@ -123,7 +135,7 @@ class NullComparison(AnswerModel):
     """The value for each shuffle; null where it has none."""
     median: float = Field(examples=[2.4])
     """Their median."""
-    z: float | None = Field(examples=[8.5])
+    z: Annotated[float | None, ByDifference()] = Field(examples=[8.5])
     """How many standard deviations of a new draw's logarithm `observed` lies above their mean; null without spread."""
     p_value: float = Field(examples=[0.0004])
     """The two-sided chance of so large a `z` for one more shuffle, by Student's t."""
@@ -151,10 +163,12 @@ class NullBaseline(AnswerModel):
 class ClassExponent(AnswerModel):
     """λ over the points of one class."""
 
-    label: str = Field(examples=["7"])
+    label: Annotated[str, PairsBy()] = Field(examples=["7"])
     """The class, as text."""
     exponent: Annotated[
-        Summary | None, Meaning("the log of the growth of a nudge per layer or step: above 0 amplifies, below damps")
+        Summary | None,
+        ByDifference(),
+        Meaning("the log of the growth of a nudge per layer or step: above 0 amplifies, below damps"),
     ]
     """λ."""
 
@@ -179,17 +193,17 @@ class Alignment(AnswerModel):
 
     classes: list[ClassExponent]
     """λ by class, for at most the 100 most frequent."""
-    accuracy: Annotated[float | None, Meaning("the share of points that get their label's class"), AnyMethod()] = Field(
-        examples=[0.97]
-    )
+    accuracy: Annotated[
+        float | None, ByDifference(), Meaning("the share of points that get their label's class"), AnyMethod()
+    ] = Field(examples=[0.97])
     """The share of points whose largest model output is the one of their label."""
     radius: Annotated[
         Summary | None, Meaning("how large a change of the input alters the class, to first order"), AnyMethod()
     ] = None
     """For a classifier: the least, over the other classes, of the logits' gap over the L2 norm of its gradient."""
-    margin_correlation: float | None = Field(examples=[-0.62])
+    margin_correlation: Annotated[float | None, ByDifference()] = Field(examples=[-0.62])
     """Spearman's correlation of λ with the margin: the largest logit minus the next, or a single logit's size."""
-    error_auroc: float | None = Field(examples=[0.84])
+    error_auroc: Annotated[float | None, ByDifference()] = Field(examples=[0.84])
     """The chance that a misclassified point has a larger λ than a correct one. 0.5 is no signal."""
     ridge_boundary_share: Annotated[float | None, DependsOn("ridge_quantile")] = Field(None, examples=[0.93])
     """On a field: the share of ridge cells within `boundary_reach` cells of the decision boundary."""
@@ -197,7 +211,7 @@ class Alignment(AnswerModel):
     """The share of all cells that are as near: what ridges placed at random would get."""
     boundary_reach: int | None = Field(None, examples=[4])
     """What counts as near, in cells along each axis: 2.5% of an axis, and at least one."""
-    most_sensitive: list[SensitivePoint]
+    most_sensitive: Annotated[list[SensitivePoint], ListsPoints()]
     """The ten points with the largest λ, the largest first."""
 
 
@@ -232,9 +246,13 @@ class TokenDirection(AnswerModel):
 class Curvature(AnswerModel):
     """How the space that the metric G describes is curved, whatever its coordinates."""
 
-    scalar: Annotated[Summary | None, Meaning("how the latent space bends: above 0 like a sphere, below like a saddle")]
+    scalar: Annotated[
+        Summary | None,
+        ByDifference(),
+        Meaning("how the latent space bends: above 0 like a sphere, below like a saddle"),
+    ]
     """The scalar curvature of G, which is 2/R² on a sphere of radius R. It is null for a piecewise-linear map."""
-    loss_share: Annotated[float | None, DependsOn("seed")] = Field(examples=[0.14])
+    loss_share: Annotated[float | None, ByDifference(), DependsOn("seed")] = Field(examples=[0.14])
     """At most this share of the flattening loss is curvature: a short `flatten` removed the rest. Needs 20 points."""
 
 
@@ -268,7 +286,7 @@ class GeometryResult(MapResult):
 KIND = Kind(
     request=GeometryRequest,
     result=GeometryResult,
-    title="Geometry",
+    question="How much does the model amplify small changes of its input, and where?",
     command="audit",
     help="""Measure how a model stretches its inputs.
 
@@ -279,4 +297,6 @@ KIND = Kind(
     table=Table("groups", {"value": "value", "points": "samples.analysed", **VARIANT_COLUMNS}),
     guards=GUARDS,
     role=role_of,
+    plots=CAPTIONS,
+    overlays=["spectrum.mean_singular_values", "ftle.exponent.mean"],
 )

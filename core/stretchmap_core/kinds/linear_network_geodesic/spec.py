@@ -188,8 +188,20 @@ class LinearNetworkGeodesicResult(BaseResult):
 KIND = Kind(
     request=LinearNetworkGeodesicRequest,
     result=LinearNetworkGeodesicResult,
-    title="Between two linear networks",
+    question="How little must the weights of a linear network move to turn one matrix into another?",
     help="Join two linear networks by the shortest path.",
     guards=[Guard("length", "ratio"), Guard(r"trajectory\.excess", "ratio", lower=False)],
     subject=lambda result: {"size": result["size"], "depth": result["depth"]},
+    unit="steps",
+    plots={
+        "trajectory.png": (
+            "Each orange dot is a checkpoint's end-to-end matrix, seen along the two directions in which they spread "
+            "most. The blue line is the shortest path between the first and the last."
+        ),
+        "path.png": (
+            "Each blue line is one singular value of the end-to-end matrix along the shortest path. The dashed lines "
+            "are those of the straight line between the two matrices."
+        ),
+    },
+    overlays=["lower_bound|length|trajectory.length"],
 )

@@ -35,6 +35,7 @@ from stretchmap_core.measure.budget import least_seconds, too_large
 from stretchmap_core.measure.classifier import Classifier
 from stretchmap_core.measure.labels import Classified, class_names, classified
 from stretchmap_core.measure.loading import MapWithPoints, load_map
+from stretchmap_core.measure.point_views import point_views
 from stretchmap_core.measure.runtime import Output, Runtime
 from stretchmap_core.measure.shards import ShardRunner, plan_shards
 from stretchmap_core.measure.summaries import about_tails
@@ -99,7 +100,9 @@ def compute(request: RobustnessRequest, runtime: Runtime) -> Output:
     shown = {name: search.bounds.in_units(twins[name][:MOST_FRAGILE]) for name in ("original", "perturbed")}
     rows = around.source
     names = rows.headings if isinstance(rows, FeatureRows) and twins["original"].ndim == 2 else None
-    return Output(result, archives, partial(plots, result, outcomes, shown, names))
+    return Output(
+        result, archives, partial(plots, result, outcomes, shown, names), point_views(loaded, result.most_fragile)
+    )
 
 
 def _refuse_other_than_a_vector(loaded: MapWithPoints, classifier: Classifier) -> None:

@@ -7,8 +7,18 @@ from pydantic import Field, NonNegativeFloat, model_validator
 
 from stretchmap_core.spec.base import AnswerModel
 from stretchmap_core.spec.groups import Group, GroupsField
-from stretchmap_core.spec.kind import ANY_GROUP, Guard, Kind, Measure, Table, accuracy_guard
-from stretchmap_core.spec.markers import DependsOn, Flag, Label, MayDiffer, Meaning, StatisticsOnly
+from stretchmap_core.spec.kind import ANY_GROUP, GROUPS_CAPTION, Guard, Kind, Measure, Table, accuracy_guard
+from stretchmap_core.spec.markers import (
+    ByDifference,
+    DependsOn,
+    Flag,
+    Label,
+    ListsPoints,
+    MayDiffer,
+    Meaning,
+    PairsBy,
+    StatisticsOnly,
+)
 from stretchmap_core.spec.points import GridPoints, PointsSpec, SlicePoints
 from stretchmap_core.spec.requests import MapRequest
 from stretchmap_core.spec.results import Check, Checks, MapResult, SampleCounts, Summary
@@ -73,11 +83,11 @@ class Radius(AnswerModel):
 class RobustAccuracy(AnswerModel):
     """The accuracy under changes up to one size."""
 
-    radius: float = Field(examples=[0.03])
+    radius: Annotated[float, PairsBy()] = Field(examples=[0.03])
     """That size."""
-    accuracy: Annotated[float, Meaning("the share of points that stay right under the changes found up to a size")] = (
-        Field(examples=[0.81])
-    )
+    accuracy: Annotated[
+        float, ByDifference(), Meaning("the share of points that stay right under the changes found up to a size")
+    ] = Field(examples=[0.81])
     """The share of the labelled points that are right, with no change found of at most that size. An upper bound."""
     accuracy_stderr: float | None = Field(examples=[0.012])
     """Its standard error."""
@@ -111,8 +121,8 @@ class Fragility(AnswerModel):
     """What became of the points."""
     radius: Radius
     """How large a change alters the class."""
-    accuracy: Annotated[float | None, Meaning("the share of points that get their label's class")] = Field(
-        None, examples=[0.97]
+    accuracy: Annotated[float | None, ByDifference(), Meaning("the share of points that get their label's class")] = (
+        Field(None, examples=[0.97])
     )
     """With `labels`: the share of the labelled points that are right as they are."""
     accuracy_stderr: float | None = Field(None, examples=[0.005])
@@ -143,7 +153,7 @@ class RobustnessResult(Fragility, MapResult):
     """The range that the changed values keep to."""
     units: Literal["map_input", "scaled_data"]
     """Those of radii and bounds: the map's input, or the data before the `mean` and `std` of `preprocess`."""
-    most_fragile: list[FragilePoint]
+    most_fragile: Annotated[list[FragilePoint], ListsPoints()]
     """The ten points with the smallest found radius, the smallest first. `perturbed.npz` has their changed inputs."""
     groups: list[RobustnessGroup] | None = None
     """Present with `groups`."""
@@ -165,7 +175,7 @@ def _measures(_: RobustnessRequest, result: RobustnessResult) -> Iterator[Measur
 KIND = Kind(
     request=RobustnessRequest,
     result=RobustnessResult,
-    title="Robustness",
+    question="How small a change of the input is enough to alter a classifier's decision?",
     help="""Find how small a change of the input alters a classifier's decisions.
 
     Each change is confirmed in the model's own runtime. A smaller one may exist, so a radius proves no safety.
@@ -195,4 +205,16 @@ KIND = Kind(
             why="A fall makes decisions easier to flip, even if none has changed. A rise, as from hardening, passes.",
         ),
     ],
+    plots={
+        "accuracy.png": (
+            "The share of points that hold out against changes up to each size. The sooner the blue line falls, the "
+            "more fragile the model. A better search could only move it further down."
+        ),
+        "most_fragile.png": (
+            "The inputs whose class was easiest to alter, with the change that did it. For images, the rows show the "
+            "input, its changed twin and their difference. Otherwise, the bars show the features that moved most."
+        ),
+        "groups.png": GROUPS_CAPTION,
+    },
+    overlays=["radius.found.mean", "robust_accuracy.*.accuracy"],
 )

@@ -6,8 +6,8 @@ _NEXT = {
     "lazy": "The network works as a fixed kernel would, so a linear readout of its first features may do as well. To "
     "learn features, raise the learning rate, scale the output or the initial weights down, or unfreeze layers.",
     "intermediate": "Its features have moved a little. Train longer, or at a higher rate, to see if they go on.",
-    "rich": "It has reshaped its features. To see where, run geometry with `labels` on the last checkpoint, and "
-    "depth_profile for the layers.",
+    "rich": "It has reshaped its features. To see where, run an audit with `labels` on the last checkpoint, and "
+    "a depth profile for the layers.",
 }
 # Less than this is no progress worth the name.
 _LEARNED = 0.02

@@ -5,8 +5,16 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import Field, field_validator
 
 from stretchmap_core.spec.base import AnswerModel, ResourceId
-from stretchmap_core.spec.kind import Guard, Kind, Table, accuracy_guard, left_out_guards
-from stretchmap_core.spec.markers import AnyMethod, DependsOn, Flag, Meaning, NamesModel
+from stretchmap_core.spec.kind import (
+    VARIANT_CAPTION,
+    Guard,
+    Kind,
+    Table,
+    accuracy_guard,
+    left_out_guards,
+    variant_overlays,
+)
+from stretchmap_core.spec.markers import AnyMethod, ByDifference, DependsOn, Flag, Meaning, NamesModel
 from stretchmap_core.spec.requests import SpectraChoice
 from stretchmap_core.spec.results import MapResult, Stage
 
@@ -45,6 +53,7 @@ class Checkpoint(Stage):
     """Its position in the request's `checkpoints`."""
     feature_alignment: Annotated[
         float | None,
+        ByDifference(),
         Meaning("how much the last hidden layer still sees the points as the untrained network did, where 1 is fully"),
         AnyMethod(),
         DependsOn("seed"),
@@ -54,6 +63,7 @@ class Checkpoint(Stage):
     """Its standard error."""
     kernel_alignment: Annotated[
         float | None,
+        ByDifference(),
         Meaning("how much a training step still acts as it did on the untrained network, where 1 is fully"),
         AnyMethod(),
         DependsOn("seed"),
@@ -61,9 +71,9 @@ class Checkpoint(Stage):
     """The Frobenius cosine of its tangent kernel with the first checkpoint's; null when a kernel is zero."""
     kernel_alignment_stderr: float | None = Field(examples=[0.021])
     """Its standard error, from the choice of points and of any probes."""
-    accuracy: Annotated[float | None, Meaning("the share of points that are classified rightly"), AnyMethod()] = Field(
-        examples=[0.98]
-    )
+    accuracy: Annotated[
+        float | None, ByDifference(), Meaning("the share of points that are classified rightly"), AnyMethod()
+    ] = Field(examples=[0.98])
     """The share of the points whose label the model predicts; null without `labels`, or for no classifier."""
 
 
@@ -98,7 +108,7 @@ class TrainingProfileResult(MapResult):
 KIND = Kind(
     request=TrainingProfileRequest,
     result=TrainingProfileResult,
-    title="Over training",
+    question="Did training change the network's features, or did they stay as they began?",
     help="Audit checkpoints, and tell whether training was rich or lazy.",
     table=Table(
         "checkpoints",
@@ -117,4 +127,13 @@ KIND = Kind(
         Guard(r"checkpoints\.-1\.spectrum\.sigma_max\.mean", "ratio", slack=2.5),
         Guard(r"checkpoints\.-1\.feature_alignment", "share", slack=4, why="A rise is lazier training, a fall richer."),
     ],
+    plots={
+        "training.png": (
+            "How alike each checkpoint is to the first, where 1 means unchanged. If the blue line of the features "
+            "(CKA) stays above the upper dashed line, training was lazy. If it falls under the lower one, the network "
+            "learned new features. The orange line says the same of how the outputs respond to the weights."
+        ),
+        "geometry.png": (f"Each dot is one checkpoint. {VARIANT_CAPTION}"),
+    },
+    overlays=["checkpoints.*.feature_alignment", *variant_overlays("checkpoints")],
 )

@@ -1,6 +1,7 @@
 """Read a model file, and find its external data among the files of the same upload."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import onnx
 from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto
 
 from stretchmap_core.spec.errors import Notice, StretchmapError
+from stretchmap_core.spec.media import ONNX_START
 
 _PROTOBUF_LIMIT = 2**31
 # Smaller tensors may be shapes or axes, whose values shape inference has to see.
@@ -42,14 +44,17 @@ def read_model(path: Path) -> ModelProto:
     try:
         model = onnx.load_model_from_string(path.read_bytes())
     except Exception as error:  # protobuf's DecodeError, or UnicodeDecodeError, depending on its backend
-        raise StretchmapError(
-            "invalid_model", f"{path.name} does not parse as ONNX: it is cut short, or another kind of file ({error})."
-        ) from error
+        raise StretchmapError("invalid_model", _no_onnx(path)) from error
     if not model.graph.output:
-        raise StretchmapError(
-            "invalid_model", f"{path.name} holds no ONNX graph with outputs: it is cut short, or another kind of file."
-        )
+        raise StretchmapError("invalid_model", _no_onnx(path))
     return model
+
+
+def _no_onnx(path: Path) -> str:
+    with path.open("rb") as file:
+        if re.match(ONNX_START, file.read(8), re.DOTALL):
+            return f"{path.name} starts like an ONNX file, but is cut short or damaged. Copy or export it again."
+    return f"{path.name} is no ONNX, TorchScript or .pt2 model. If it holds data, give it as the dataset instead."
 
 
 def resolve_external_data(model: ModelProto, path: Path, folder: Path | None) -> tuple[dict[str, Extent], list[Notice]]:

@@ -10,7 +10,7 @@ from stretchmap import logs
 from stretchmap.api.access.keyring import SESSION_COOKIE
 from stretchmap.api.access.origins import check_host, check_origin
 from stretchmap.api.access.revoking import answer_until_sign_out
-from stretchmap.api.answers import refusal
+from stretchmap.api.answers import refusal, refusal_or_page
 from stretchmap.api.context import Context, unauthorized
 from stretchmap.store import sessions
 from stretchmap.store.sql.tables import DEFAULT_TENANT
@@ -47,7 +47,7 @@ async def _refusal_for(request: Request) -> Response | None:
         return error_page(request, error) if error.code == "unavailable" and not under_v1 else refusal(error)
     if tenant is None:
         # Elsewhere a route that asks for the tenant is refused by that, and a page offers to sign in.
-        return refusal(unauthorized(request)) if under_v1 else None
+        return refusal_or_page(request, unauthorized(request)) if under_v1 else None
     logs.add(tenant=tenant)
     if service.keyring and (delay := await service.rates.delay(tenant)):
         detail = (

@@ -1,6 +1,7 @@
 """Two analyses side by side."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
@@ -13,9 +14,10 @@ from stretchmap.judging.baselines import check_comparable, comparison_warnings
 from stretchmap.judging.rules import check_succeeded
 from stretchmap.schemas.resources import Analysis, Artifact
 from stretchmap.store import analyses
+from stretchmap.store.files.objects import DamagedBlob
 from stretchmap_core.report.html import Comparison, Report, embedded, render_comparison
 from stretchmap_core.spec.errors import StretchmapError
-from stretchmap_core.spec.titles import analysis_title
+from stretchmap_core.spec.point_views import VIEWS_FILE, read_views
 
 router = APIRouter(prefix="/v1/analyses/{id}", tags=["analyses"])
 # Several times what any analysis draws. The process that draws them also runs uploaded programs.
@@ -64,17 +66,24 @@ def compare(service: Context, tenant: str, baseline: str, key: str, link: Callab
             raise
         cautions.append("These two measured different things, so a change need not come from the model.")
     cautions += [notice.message for notice in comparison_warnings(new, old)]
-    return Comparison(report_of(both[0], link), report_of(both[1], link), cautions)
+    return Comparison(report_of(service, tenant, both[0], link), report_of(service, tenant, both[1], link), cautions)
 
 
-def report_of(analysis: Analysis, link: Callable[[Artifact], str]) -> Report:
+def report_of(service: Context, tenant: str, analysis: Analysis, link: Callable[[Artifact], str]) -> Report:
     """What a page shows of an analysis that has succeeded. `link` gives a plot's URL."""
     assert analysis.result is not None
     plots = [each for each in analysis.artifacts if each.media_type == "image/png" and each.size <= _LARGEST_PLOT]
+    views = (each for each in analysis.artifacts if each.name == VIEWS_FILE and each.size <= _LARGEST_PLOT)
+    content = None
+    # The rest of the report stands without it, and its download names the damage.
+    with suppress(DamagedBlob):
+        content = b"".join(piece for each in views for piece in service.store.objects.stream(tenant, each.sha256))
     return Report(
         analysis.request,
         analysis.result,
         {plot.name: link(plot) for plot in plots[:_MOST_PLOTS]},
         versions=f"Engine {analysis.engine_version}; report.html names the libraries",
-        name=f"{analysis_title(analysis.request, analysis.file_names or {})} ({analysis.id[:8]})",
+        names=analysis.file_names or {},
+        date=analysis.finished_at or analysis.created_at,
+        views=read_views(content),
     )

@@ -19,6 +19,7 @@ from stretchmap.client.files import StrPath
 from stretchmap.client.outcomes import raise_unless_succeeded
 from stretchmap.client.running import check, finish, start
 from stretchmap.judging.rules import check_succeeded
+from stretchmap_core.spec.catalog import KINDS
 from stretchmap_core.spec.drafts import Draft
 from stretchmap_core.spec.errors import StretchmapError
 from stretchmap_core.spec.point_tables import table_format
@@ -83,7 +84,7 @@ def run(
 
 def analyse(client: Client, draft: Draft, what: str, *, timeout: float | None, private: bool) -> Analysis:
     """Carry out a draft with a progress bar, and return the analysis in whatever state it ends."""
-    with progress_display() as display:
+    with progress_display(KINDS[draft.kind].unit) as display:
         display.stage(f"Preparing {what}")
         submitted = start(client, draft, display.uploaded)
         try:

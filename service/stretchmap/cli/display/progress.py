@@ -10,13 +10,14 @@ from stretchmap.cli.display.terminal import console
 from stretchmap_core.spec.progress import Progress, how_far, time_left
 
 _LINES_PER_LOG = 10
+_WORTH_SHOWING_BYTES = 1 << 20
 
 
 class Display:
     """A bar on a terminal. A log cannot be redrawn, so it gets a line for each stage and each tenth of the work."""
 
-    def __init__(self, bar: bars.Progress) -> None:
-        self._bar = bar
+    def __init__(self, bar: bars.Progress, unit: str) -> None:
+        self._bar, self._unit = bar, unit
         self._task = bar.add_task("", total=None, amount="")
         self._logged, self._has_said_how_long = (0, 0), False
 
@@ -27,13 +28,14 @@ class Display:
         self._log(f"{description}...")
 
     def uploaded(self, progress: Progress) -> None:
-        self._show(progress, f"{filesize.decimal(progress.done)} of {filesize.decimal(progress.total)} uploaded")
+        if progress.total >= _WORTH_SHOWING_BYTES:
+            self._show(progress, f"{filesize.decimal(progress.done)} of {filesize.decimal(progress.total)} uploaded")
 
     def advance(self, progress: Progress) -> None:
         if time_left(progress) and not self._has_said_how_long:
             # At once, and not only at the next tenth.
             self._has_said_how_long, self._logged = True, (0, 0)
-        self._show(progress, how_far(progress))
+        self._show(progress, how_far(progress, self._unit))
 
     def _show(self, progress: Progress, amount: str) -> None:
         if not progress.total:
@@ -50,7 +52,8 @@ class Display:
 
 
 @contextmanager
-def progress_display() -> Iterator[Display]:
+def progress_display(unit: str = "points") -> Iterator[Display]:
+    """`unit` is what an analysis's progress counts."""
     errors = console(stderr=True)
     bar = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
@@ -63,4 +66,4 @@ def progress_display() -> Iterator[Display]:
         disable=not errors.is_interactive,
     )
     with bar:
-        yield Display(bar)
+        yield Display(bar, unit)

@@ -8,7 +8,7 @@ from rich.table import Table
 from stretchmap.cli.display.terminal import Section, estimate, grid, measured, print_sections, printable
 from stretchmap.client import Analysis
 from stretchmap.judging.metrics import Document, read
-from stretchmap_core.spec.catalog import KINDS
+from stretchmap_core.spec.catalog import KINDS, kind_title
 from stretchmap_core.spec.errors import StretchmapError
 from stretchmap_core.spec.groups import group_name
 from stretchmap_core.spec.kind import Measure
@@ -24,7 +24,7 @@ def print_summary(analysis: Analysis, title: str) -> None:
     document = analysis.document
     result = document.get("result") or {}
     print_sections(
-        (title, grid(*_subject(analysis, result))),
+        (f"{kind_title(analysis.kind)}: {title}", grid(*_subject(analysis, result))),
         ("In short", grid(*((finding,) for finding in result.get("findings", [])))),
         *(_numbers(analysis, document) if result else ()),
         ("Checks", grid(*_checks(result))),
@@ -49,7 +49,8 @@ def _subject(analysis: Analysis, result: Document) -> Iterator[tuple[str, str]]:
     if map:
         yield "Method", f"{map['method']}, {map['precision']}, {map['device']}"
     if analysis.status != "succeeded":
-        yield "Status", f"{analysis.status}, {how_far(analysis.progress)}"
+        unit = KINDS[analysis.kind].unit if analysis.kind in KINDS else "points"
+        yield "Status", f"{analysis.status}, {how_far(analysis.progress, unit)}"
     if analysis.error:
         yield "Error", f"{analysis.error.code}: {analysis.error.detail}"
     yield "Analysis", analysis.id + (", from the cache" if analysis.cached else "")

@@ -1,8 +1,9 @@
 // Follows an unfinished analysis, and cancels or deletes one.
-import { call, showProblem } from "./api.js";
+import { call } from "./api.js";
+import { $, showProblem } from "./page.js";
 
-const $ = (selector) => document.querySelector(selector);
-const path = `/v1/analyses/${$("#analysis").dataset.id}`;
+const { id, unit } = $("#analysis").dataset;
+const path = `/v1/analyses/${id}`;
 
 function timeLeft(seconds = 0) {
   const [size, unit] = seconds < 100 ? [1, "s"] : seconds < 6000 ? [60, "min"] : [3600, "h"];
@@ -18,7 +19,7 @@ function follow() {
     $("#status").textContent = status;
     $("#status").className = `tag ${status}`;
     if (done) $("#progress").value = done / total;
-    const running = total ? `${done.toLocaleString()} of ${total.toLocaleString()} done${timeLeft(left)}.` : "Loading the model.";
+    const running = total ? `${done.toLocaleString()} of ${total.toLocaleString()} ${unit} done${timeLeft(left)}.` : "Loading the model.";
     $("#count").textContent = status === "queued" ? "Waiting for a worker." : running;
   });
   events.addEventListener("done", () => {

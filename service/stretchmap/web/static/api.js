@@ -1,12 +1,12 @@
 // Calls the service. Every failure becomes an Error whose message says what to do.
 
 // XMLHttpRequest, because fetch cannot report how much of a body it has sent.
-export function call(method, path, { body, wait, onProgress, signal } = {}) {
+export function call(method, path, { body, wait, onProgress, signal, type = "json" } = {}) {
   return new Promise((resolve, reject) => {
     signal?.throwIfAborted();
     const request = new XMLHttpRequest();
     request.open(method, path);
-    request.responseType = "json";
+    request.responseType = type;
     // The service refuses the call if the browser has signed in as another tenant since.
     request.setRequestHeader("Stretchmap-Tenant", document.body.dataset.tenant);
     if (typeof body === "string") request.setRequestHeader("Content-Type", "application/json");
@@ -22,10 +22,4 @@ export function call(method, path, { body, wait, onProgress, signal } = {}) {
     signal?.addEventListener("abort", () => request.abort());
     request.send(body);
   });
-}
-
-export function showProblem(error) {
-  const place = document.querySelector("#problem");
-  place.textContent = error?.message ?? "";
-  place.hidden = !error;
 }

@@ -93,7 +93,7 @@ def test_weights_multiplied_beforehand_count_as_one_layer_with_a_warning(tmp_pat
 
 
 def test_a_layer_shared_between_positions_is_refused(tmp_path):
-    with pytest.raises(StretchmapError, match="not one 6 x 6 matrix"):
+    with pytest.raises(StretchmapError, match="not one matrix that acts on the whole sample"):
         run(save(network(unbalanced(2)), tmp_path / "m.onnx", (1, 2, 3)), np.eye(6))
 
 
@@ -106,7 +106,9 @@ class Skipping(nn.Linear):
     ("layers", "code", "words"),
     [
         (lambda: [nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 3)], "not_linear_network", "relu"),
-        (lambda: [nn.Linear(3, 5), nn.Linear(5, 3)], "not_linear_network", "3 values into 5"),
+        (lambda: [nn.Linear(3, 2), nn.Linear(2, 3)], "not_linear_network", "3 values into 2"),
+        (lambda: [nn.Linear(3, 5), nn.Linear(5, 4)], "not_linear_network", "3 values into 4"),
+        (lambda: [nn.Linear(3, 513), nn.Linear(513, 3)], "limit_exceeded", "513 units"),
         (lambda: [Skipping(3, 3)], "not_linear_network", "skip connection"),
         (lambda: [nn.Linear(33, 33)], "limit_exceeded", "33 inputs"),
     ],
@@ -121,8 +123,8 @@ def test_other_models_are_refused(tmp_path, layers, code, words):
 @pytest.mark.parametrize(
     ("misread", "words"),
     [
-        (lambda chain: replace(chain, weights=chain.weights.mT), "Jacobian"),
-        (lambda chain: replace(chain, biases=chain.biases + 0.1), "onnxruntime"),
+        (lambda chain: replace(chain, weights=[each.T for each in chain.weights]), "Jacobian"),
+        (lambda chain: replace(chain, biases=[each + 0.1 for each in chain.biases]), "onnxruntime"),
     ],
 )
 def test_a_misread_model_fails_its_check(tmp_path, monkeypatch, misread, words):
