@@ -5,7 +5,7 @@ JOBS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test gpu lint openapi pins
+.PHONY: install run test gpu lint docs openapi pins
 
 install: $(INSTALLED)
 
@@ -29,8 +29,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-openapi: install
+# What is generated from the declarations. A test fails when it is out of date.
+docs: install
 	$(BIN)/python -m stretchmap.api.openapi > openapi/openapi.json
+	$(BIN)/python docs/reference/generate.py
+	$(BIN)/python -m stretchmap_core.models.onnx.table docs/reference/operators.md
+
+# The name that 0.1.0 had for it.
+openapi: docs
 
 # Records the versions now in .venv. A build tag such as +cpu is dropped, since only some indexes have it.
 pins:

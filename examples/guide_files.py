@@ -32,7 +32,7 @@ def save_table(path: Path, prefix: str, values: torch.Tensor, labels: torch.Tens
 
 @torch.no_grad()
 def damaged(network: nn.Module, images: torch.Tensor) -> nn.Module:
-    """As accurate as ever, but with large weights on the pixels that are always blank."""
+    """Nearly as accurate, but with large weights on the pixels that are blank in all of `images`."""
     other = copy.deepcopy(network)
     other[0].weight[:, images.max(0).values == 0] *= 40
     return other

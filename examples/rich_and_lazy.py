@@ -2,7 +2,7 @@
 
     python examples/rich_and_lazy.py FOLDER [--seeds 3] [--steps 2000]
 
-It prints the tables of docs/rich-and-lazy.md, and writes that page's pictures to FOLDER.
+It prints their tables, and writes pictures to FOLDER. docs/training.md has the main results.
 """
 
 import argparse

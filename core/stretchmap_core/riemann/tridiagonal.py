@@ -7,7 +7,7 @@ from torch import Tensor
 def solve_tridiagonal(diagonal: Tensor, upper: Tensor, right: Tensor) -> Tensor:
     """x with upper[k-1]ᵀ x[k-1] + diagonal[k] x[k] + upper[k] x[k+1] = right[k], for a batch of systems.
 
-    Shapes: [batch, n, d, d], [batch, n - 1, d, d] and [batch, n, d, 1], with n + 1 a power of two. Cyclic reduction
+    Shapes: [batch, n, d, d], [batch, n - 1, d, d] and [batch, n, d, k], with n + 1 a power of two. Cyclic reduction
     removes every other unknown at once, so there are log n rounds of batched work, not n. A singular system gives
     values that are not finite.
     """
@@ -21,12 +21,12 @@ def solve_tridiagonal(diagonal: Tensor, upper: Tensor, right: Tensor) -> Tensor:
     removed = torch.linalg.solve_ex(diagonal[:, 0::2], sides)[0]
     from_before, from_after = before @ removed[:, :-1], after @ removed[:, 1:]
     kept = solve_tridiagonal(
-        diagonal[:, 1::2] - from_before[..., d:-1] - from_after[..., :d],
-        -from_after[:, :-1, :, d:-1],
-        right[:, 1::2] - from_before[..., -1:] - from_after[..., -1:],
+        diagonal[:, 1::2] - from_before[..., d : 2 * d] - from_after[..., :d],
+        -from_after[:, :-1, :, d : 2 * d],
+        right[:, 1::2] - from_before[..., 2 * d :] - from_after[..., 2 * d :],
     )
     padded = torch.nn.functional.pad(kept, (0, 0, 0, 0, 1, 1))
     found = torch.empty_like(right)
     found[:, 1::2] = kept
-    found[:, 0::2] = removed[..., -1:] - removed[..., :d] @ padded[:, :-1] - removed[..., d:-1] @ padded[:, 1:]
+    found[:, 0::2] = removed[..., 2 * d :] - removed[..., :d] @ padded[:, :-1] - removed[..., d : 2 * d] @ padded[:, 1:]
     return found

@@ -17,6 +17,7 @@ from examples import training_loop
 from stretchmap import StretchmapError, analyze
 from stretchmap.judging.metrics import read
 from stretchmap_core.library.flat import flat_numbers
+from stretchmap_core.spec.catalog import KINDS
 from tests.core.kinds.geometry.models import mlp, normal, traced
 from tests.core.kinds.geometry.support import jacobians, linear
 from tests.jobs import audit
@@ -77,7 +78,7 @@ def test_every_kind_has_a_table_and_shows_itself_without_drawing(kind, monkeypat
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: pytest.fail("a plot was drawn"))
     assert len(analysis.to_dataframe()) == ROWS[kind]
     text = " ".join(repr(analysis).split())
-    assert text.lower().startswith(kind.replace("_", " "))
+    assert text.startswith(KINDS[kind].title)
     assert all(each in text for each in [*analysis.result.findings, *(w.message for w in analysis.result.warnings)])
     assert "All numbers" in analysis._repr_html_()
 
@@ -167,7 +168,7 @@ def test_the_training_loop_example(tmp_path, capsys):
 
 
 def test_the_manuals_example_runs(capsys):
-    (code,) = [each for each in code_blocks("library.md") if "to_dataframe" in each]
+    (code,) = [each for each in code_blocks("python.md") if "to_dataframe" in each]
     with torch.random.fork_rng():
         exec(code, {})
     assert "(200, 3, 8)" in capsys.readouterr().out

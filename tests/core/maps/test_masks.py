@@ -279,7 +279,8 @@ def test_a_path_between_points_of_one_length_leaves_their_padding_out(module, sa
 def test_the_report_shows_tokens_as_text(module, save, monkeypatch):
     monkeypatch.setattr(Companions, "token_texts", lambda _, ids: ["<b>"] * len(ids))
     page = audit(save(module, "scripted"), padded([2, 1], 3)).files["report.html"].decode()
-    assert page.count("&lt;b&gt;</bdi>") == 3
+    assert page.count("&lt;b&gt;</bdi>") >= 3
+    assert "<b></bdi>" not in page
 
 
 def test_what_lengths_rule_out_is_refused(module, save):

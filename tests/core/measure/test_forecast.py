@@ -82,7 +82,7 @@ def test_analyze_logs_a_long_wait_and_no_short_one(caplog, monkeypatch):
     monkeypatch.setitem(forecast._USUAL_FLOPS_PER_SECOND, "cpu", 1e-3)
     monkeypatch.setattr(forecast, "_product_speed", lambda: 1e-3)
     analyze(nn.Linear(2, 3), torch.eye(2))
-    assert caplog.messages[0].startswith("0 of 2 done, about ")
+    assert caplog.messages[0].startswith("0 of 2 points done, about ")
 
 
 def test_a_log_hears_at_once_how_long_it_will_take_and_then_only_at_each_tenth(capsys):
@@ -90,9 +90,9 @@ def test_a_log_hears_at_once_how_long_it_will_take_and_then_only_at_each_tenth(c
         for done, seconds in ((0, None), (0, 600), (1, 590), (10, 50), (95, 3)):
             display.advance(Progress(done=done, total=100, seconds_left=seconds))
     assert capsys.readouterr().err.splitlines() == [
-        "0 of 100 done",
-        "0 of 100 done, about 10 min left",
-        "10 of 100 done, about 50 s left",
-        "95 of 100 done",
+        "0 of 100 points done",
+        "0 of 100 points done, about 10 min left",
+        "10 of 100 points done, about 50 s left",
+        "95 of 100 points done",
     ]
     assert time_left(Progress(done=0, total=1, seconds_left=7200)) == "about 2 h left"

@@ -1,4 +1,4 @@
-"""Random networks in every format, against float64 central differences of the original. See docs/models.md."""
+"""Random networks in every format, against float64 central differences of the original. See CONTRIBUTING.md."""
 
 import os
 

@@ -13,7 +13,7 @@ import torch
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from stretchmap_core.kinds.geometry import compute as geometry
-from stretchmap_core.report import artifacts
+from stretchmap_core.measure import artifacts
 
 _TYPE_HINTS, _get_type_hints = {}, typing.get_type_hints
 

@@ -1,6 +1,6 @@
 """Public models, each from one command on raw inputs, against float64 autograd of its transformers source.
 
-Set STRETCHMAP_TEST_PRETRAINED=1 to download and run them. With -s, each prints its row of the table in docs/folders.md.
+Set STRETCHMAP_TEST_PRETRAINED=1 to download and run them. With -s, each prints its figures, for docs/performance.md.
 """
 
 import json

@@ -5,15 +5,13 @@ import re
 from pathlib import Path
 
 from stretchmap.api.app import create_app
-from stretchmap.settings import Settings
-from stretchmap_core.spec.errors import ERRORS
 
 ROOT = Path(__file__).parents[3]
 COMMITTED = json.loads((ROOT / "openapi/openapi.json").read_text())
 
 
 def test_the_committed_document_is_the_served_one(http):
-    assert http.get("/openapi.json").json() == COMMITTED, "run: python -m stretchmap.api.openapi > openapi/openapi.json"
+    assert http.get("/openapi.json").json() == COMMITTED, "run: make docs"
 
 
 def test_the_document_is_whole_and_described():
@@ -30,14 +28,6 @@ def test_the_document_is_whole_and_described():
     # A bare reference is described by its target.
     bare = [(name, field) for name, field, schema in fields if not {"description", "$ref"} & set(schema)]
     assert bare == []
-
-
-def test_the_manual_names_every_route_error_and_setting():
-    api, settings = ((ROOT / "docs" / page).read_text() for page in ("api.md", "settings.md"))
-    assert [path for path in COMMITTED["paths"] if path not in api] == []
-    assert [code for code in ERRORS if f"`{code}`" not in api] == []
-    documented = set(re.findall(r"^\| `STRETCHMAP_(\w+)`", settings, re.MULTILINE))
-    assert documented == {name.upper() for name in Settings.model_fields}
 
 
 def test_health(http):

@@ -56,7 +56,7 @@ def test_the_summary_shows_the_numbers_of_the_json(audit, tmp_path):
     assert len(re.findall(r"(Forward|Derivative|Deterministic) +passed", shown.stdout)) == 3
     assert result["findings"][0] in " ".join(shown.stdout.split())
     assert "at least 5.4 with fewer outputs than inputs" in shown.stdout
-    assert "450 of 450 done" in shown.stderr
+    assert "450 of 450 points done" in shown.stderr
     assert {path.name for path in (tmp_path / "out").iterdir()} == {item["name"] for item in analysis["artifacts"]}
 
 
@@ -79,7 +79,7 @@ def test_a_terminal_gets_a_progress_bar_while_standard_output_stays_json(service
                 drawn += chunk
         os.close(terminal)
         assert json.load(process.stdout)["status"] == "succeeded"
-    assert re.search("━+.*450 of 450 done", drawn.decode())
+    assert re.search("━+.*450 of 450 points done", drawn.decode())
 
 
 @pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from stretchmap import Client, example
-from tests.service.cli.command import MANY_POINTS, call, code_blocks
+from tests.service.cli.command import MANY_POINTS, call
 
 
 @pytest.fixture
@@ -31,7 +31,18 @@ def export(network):
     torch.onnx.export(network.eval(), (torch.zeros(1, 2),), "model.onnx", dynamo=False)
 
 
-def test_the_manuals_commands_run_and_print_their_numbers(command, tmp_path):
+LINES = """\
+audit model.onnx table.csv --labels species --output @hidden --artifacts report/
+depth-profile model.onnx points.npy
+gain-sweep model.onnx points.npy --gains 1/2,1,2
+geodesic model.onnx points.npy --pair-count 2
+exp-map model.onnx --starts '[[0.5, 0]]' --velocities '[[0, 0.1]]'
+linear-network-geodesic '[[4, 0], [0, 1]]' '[[1, 0], [0, 2]]' --depth 3
+inspect model.onnx
+"""
+
+
+def test_each_command_prints_its_numbers(command, tmp_path):
     torch.manual_seed(3)
     export(nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 3)))
     points = np.random.default_rng(3).normal(size=(30, 2))
@@ -47,8 +58,7 @@ def test_the_manuals_commands_run_and_print_their_numbers(command, tmp_path):
         "linear-network-geodesic": lambda answer: f"Length {answer['result']['length']:.4g}",
         "inspect": lambda answer: answer["id"],
     }
-    lines = [shlex.split(line)[1:] for line in "".join(code_blocks("cli.md", "## audit")).splitlines()]
-    assert {line[0] for line in lines} == set(shown)
+    lines = map(shlex.split, LINES.splitlines())
     for line in lines:
         saved = command(*line, "--json").stdout
         printed = command(*(word for word in line if word != "--json")).stdout
@@ -100,9 +110,10 @@ def test_flags_reach_the_request(command, tmp_path, line, expected):
     assert {name: sent[name] for name in expected} == expected
 
 
-def test_earlier_work_is_listed_shown_downloaded_and_deleted(command, tmp_path):
+def test_earlier_work_is_listed_shown_downloaded_and_deleted(command, tmp_path, monkeypatch):
     export(nn.Linear(2, 5))
     np.save("points.npy", np.random.default_rng().normal(size=(7, 2)))
+    monkeypatch.setattr("stretchmap.cli.display.progress._WORTH_SHOWING_BYTES", 0)
     audit = command("audit", "model.onnx", "points.npy", "--json")
     assert re.search(r"(\d+ bytes) of \1 uploaded", audit.stderr)
     assert "uploaded" not in command("audit", "model.onnx", "points.npy").stderr

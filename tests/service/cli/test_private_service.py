@@ -28,7 +28,7 @@ def assert_all_end(processes):
 
 def test_ctrl_c_leaves_no_process_and_no_file_behind(tmp_path):
     with started("audit", example.MODEL, *MANY_POINTS, "--json", TMPDIR=str(tmp_path)) as process:
-        read_until(process.stderr, "of 900,000 done")
+        read_until(process.stderr, "of 900,000 points done")
         descendants = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, signal.SIGINT)
         errors = process.stderr.read()

@@ -49,7 +49,10 @@ def test_every_field_has_a_flag(kind):
     command = typer.main.get_command(app).commands[name_of(kind).replace("_", "-")]
     needed = set()
     for name, field in fields_of(kind).items():
-        needed |= {name} if name in ("start", "end") else leaves(name, field.annotation)
+        needed |= {name} if name in ("start", "end", "via") else leaves(name, field.annotation)
+    if kind == "exp_map":
+        # Its only `std` is the metric's.
+        needed ^= {"std", "metric_std"}
     assert {FLAGS.get(name, name) for name in needed} <= {
         each.name.removesuffix("_argument") for each in command.params
     }

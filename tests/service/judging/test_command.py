@@ -90,7 +90,7 @@ def test_a_policy_of_absolute_limits_needs_no_baseline(audit, report):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_are_read(report, encoding):
-    Path("policy.toml").write_text(f"# λ\n{code_blocks('gating.md', '## Rules')[0]}", encoding, newline="\r\n")
+    Path("policy.toml").write_text(f"# λ\n{code_blocks('policies.md', '## Rules')[0]}", encoding, newline="\r\n")
     Path("saved").write_text(json.dumps(report, indent=1), encoding, newline="\r\n")
     process = call("verdict", "baseline.json", "--policy", "policy.toml", "--baseline", "saved")
     assert (process.returncode, process.stdout.splitlines()[0]) == (0, "Passed: 2 rules")

@@ -85,7 +85,7 @@ def _layers(layers: list[LayerShare], is_quantized: bool) -> Iterator[str]:
             named.append(layer)
     listed = ", ".join(f"{each.tensor!r} ({each.share:.0%})" for each in named)
     if (total := sum(each.share for each in named)) < 0.5:
-        yield f"The difference is spread over many of the {len(layers)} layers. The largest parts are {listed}."
+        yield f"The difference is spread over many of the {len(layers)} layers. It is largest in {listed}."
     else:
         cause = "causes" if len(named) == 1 else "cause"
         yield f"Of the {len(layers)} layers, {len(named)} {cause} {total:.0%} of the difference: {listed}."

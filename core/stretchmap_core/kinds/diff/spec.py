@@ -223,6 +223,7 @@ KIND = Kind(
         Guard(r"jacobian\.relative_error\.mean", "near_zero", lower=False, slack=4),
         Guard(rf"{ANY_GROUP}(output\.agreement|accuracy\.difference)", "share", upper=False, slack=0.4),
     ],
+    unit="measurements",
     plots={
         "layers.png": (
             "The longer a layer's bar, the more of the difference between the two models comes from it. Keep the top "

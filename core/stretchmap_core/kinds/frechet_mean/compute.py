@@ -18,6 +18,7 @@ from stretchmap_core.riemann.evaluator import MapEvaluator
 from stretchmap_core.riemann.geodesics import TOLERANCE, halved, through
 from stretchmap_core.riemann.latents import Latents
 from stretchmap_core.riemann.limits import finest_grid, path_work, refuse_too_many
+from stretchmap_core.riemann.neighbours import distances_to_nearest, reach_of
 from stretchmap_core.riemann.search import Search
 from stretchmap_core.spec.errors import Notice, StretchmapError
 
@@ -66,7 +67,7 @@ def compute(request: FrechetMeanRequest, runtime: Runtime) -> Output:
         latent_mean_distance=between.measured.length if between else None,
         warnings=latents.notices,
     )
-    result.warnings += _cautions(result, gain, len(latents.points))
+    result.warnings += _cautions(result, gain, latents.points, request.stay_on_data)
     result.findings = mean_findings(result)
     each = np.full(len(latents.points), np.nan)
     each[chosen.numpy()] = distances.numpy()
@@ -104,8 +105,16 @@ def _distances(evaluator: MapEvaluator, search: Search, star: Star, checked: Ten
     return lengths, float((1 - lengths[checked].sum() / before).abs().nan_to_num(0))
 
 
-def _cautions(result: FrechetMeanResult, gain: float, usable: int) -> list[Notice]:
-    notices = []
+def _cautions(result: FrechetMeanResult, gain: float, points: Tensor, stays_on_data: bool) -> list[Notice]:
+    notices, usable = [], len(points)
+    away, reach = float(distances_to_nearest(points.new_tensor(result.mean), points)), reach_of(points)
+    if away > 2 * reach:
+        message = (
+            f"The mean lies outside the data: {away:.3g} from the nearest point, while nearly all points have another "
+            f"within {reach:.3g}. A decoder was not trained there. That happens around a hole in the data, and along "
+            f"latents that it does not use.{' Set `stay_on_data`.' * (not stays_on_data)}"
+        )
+        notices.append(Notice("leaves_data", message))
     if not result.converged:
         message = (
             f"The mean did not settle: its next step is {result.residual:.1%} of the points' spread, and a fresh "

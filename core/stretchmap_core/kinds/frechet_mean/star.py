@@ -9,14 +9,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stretchmap_core.riemann.curves import uniform
 from stretchmap_core.riemann.evaluator import MapEvaluator
 from stretchmap_core.riemann.geodesics import TOLERANCE, halved
-from stretchmap_core.riemann.relaxation import FIRST_DAMPING, relax
+from stretchmap_core.riemann.relaxation import FIRST_DAMPING, bytes_per_path, relax
+from stretchmap_core.riemann.tridiagonal import solve_tridiagonal
 
 GRIDS = (8, 16, 32)
 ROUNDS = 12
-_AIM, _STEPS_PER_ROUND = 1e-3, 3
+_AIM, _STEPS_PER_ROUND, _DAMPING, _LEAST_SHARE = 2e-3, 3, 1e-4, 0.02
 
 
 class Star:
@@ -35,14 +35,13 @@ class Star:
             self.nodes = halved(self._evaluator, self.nodes)[1]
 
     def _settle_on_this_grid(self, on_round: Callable[[], None]) -> None:
-        times, share = uniform(1, self.nodes.shape[1])[0, :, None], 1.0
-        least = self._relax(2 * _STEPS_PER_ROUND)
+        least, share = self._relax(2 * _STEPS_PER_ROUND), 1.0
         for _ in range(ROUNDS):
             step, self.residual = self._step(least)
-            if not self.residual > _AIM:
+            if not self.residual > _AIM or share < _LEAST_SHARE:
                 return
             before = self.nodes
-            self.nodes = before + share * (1 - times) * step
+            self.nodes = before + share * step
             if (found := self._relax(_STEPS_PER_ROUND)) < least:
                 least, share = found, min(1.0, 2 * share)
             else:
@@ -58,12 +57,31 @@ class Star:
         return float(relaxed.chord_lengths.square().mean())
 
     def _step(self, variance: float) -> tuple[Tensor, float]:
-        """The mean of the paths' first velocities, and its length over theirs."""
-        # On the way out to the first node and back, the centre is an inner node, and has its equation.
-        there_and_back = self.nodes[:, [1, 0, 1]]
-        equations = self._evaluator.equations(there_and_back, self._evaluator.values(there_and_back))
-        metric, gradient = equations.diagonal.mean((0, 1)) / 2, equations.gradient.mean((0, 1))[:, 0] / 2
-        step = (
-            -(self.nodes.shape[1] - 1) * torch.linalg.pinv(metric.nan_to_num(0, 0, 0), 1e-12, hermitian=True) @ gradient
+        """How far each node should move. The centre goes by the mean of the paths' first velocities.
+
+        The second value is the length of that over the paths' own.
+        """
+        evaluator, segments = self._evaluator, self.nodes.shape[1] - 1
+        size = max(
+            1, evaluator.budget.most_bytes // bytes_per_path(evaluator.input_dim, evaluator.output_dim, segments)
         )
-        return step, float(step @ metric @ step / variance) ** 0.5 if variance else 0.0
+        metrics, gradients, responses = map(torch.cat, zip(*map(self._at_centre, self.nodes.split(size)), strict=True))
+        metric = metrics.mean(0)
+        step = -segments * torch.linalg.pinv(metric, 1e-12, hermitian=True) @ gradients.mean(0)
+        return responses @ step, float(step @ metric @ step / variance) ** 0.5 if variance else 0.0
+
+    def _at_centre(self, nodes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each path: the [d, d] metric and the [d] gradient of its energy at the centre, and as [N + 1, d, d] how
+        its nodes must follow the centre to stay in their valley.
+        """
+        # On the way in from the first node and out again, the centre is an inner node, and has its equation.
+        mirrored = torch.cat([nodes[:, 1:2], nodes], 1)
+        diagonal, upper, gradient, *_ = self._evaluator.equations(mirrored, self._evaluator.values(mirrored))
+        identity = torch.eye(nodes.shape[2], dtype=nodes.dtype).expand_as(diagonal[:, :1])
+        flat = _DAMPING * diagonal.diagonal(dim1=2, dim2=3).mean((1, 2))[:, None, None, None] * identity
+        pull = torch.cat([-upper[:, :1].mT, torch.zeros_like(upper[:, 1:])], 1)
+        inner = solve_tridiagonal(diagonal[:, 1:] + 2 * flat, upper[:, 1:] - flat, pull).nan_to_num(0, 0, 0)
+        # What the inner nodes have still to gain counts too, or the centre would wait for every path to settle.
+        total = gradient[:, 0] / 2 + (inner.mT @ gradient[:, 1:]).sum(1)
+        responses = torch.cat([identity, inner, 0 * identity], 1)
+        return diagonal[:, 0].nan_to_num(0, 0, 0) / 2, total[..., 0].nan_to_num(0, 0, 0), responses

@@ -66,6 +66,7 @@ KIND = Kind(
     help="Audit the map with its weights scaled.",
     table=Table("gains", {"gain": "gain", **VARIANT_COLUMNS, "shift error": "shift_error", "regime": "regime"}),
     guards=variant_guards("gains"),
+    unit="measurements",
     plots={
         "gain_sweep.png": (f"Each dot is the model with its weights times the gain g. {VARIANT_CAPTION}"),
     },

@@ -1,4 +1,4 @@
-"""The shortest path between two deep linear networks. docs/linear-networks.md defines each number."""
+"""The shortest path between two deep linear networks. docs/training.md explains it."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 from stretchmap_core.spec.base import AnswerModel, RequestModel, ResourceId
 from stretchmap_core.spec.errors import StretchmapError
 from stretchmap_core.spec.kind import Guard, Kind
-from stretchmap_core.spec.markers import Flag, MayDiffer, Meaning, NamesModel, StatisticsOnly
+from stretchmap_core.spec.markers import Flag, Long, MayDiffer, Meaning, NamesModel, StatisticsOnly
 from stretchmap_core.spec.paths import PATH_LENGTH
 from stretchmap_core.spec.requests import BaseRequest
 from stretchmap_core.spec.results import BaseResult, Check
@@ -66,7 +66,9 @@ class LinearNetworkGeodesicRequest(BaseRequest):
     """Where it ends, in the same way and of the same size."""
     # Answers repeat the request, and 0.1.0's schema of it refuses unknown fields. So they show this only if it is used.
     via: Annotated[
-        list[End] | None, Flag(help="A checkpoint between the two, in the order of training. Give it once for each.")
+        list[End] | None,
+        Long([[[1]]]),
+        Flag(help="A checkpoint between the two, in the order of training. Give it once for each."),
     ] = Field(None, max_length=_MOST_VIA, examples=[[[[3.0, 0.5], [0.5, 2.0]]]], exclude_if=lambda ends: ends is None)
     """The checkpoints of a training run between the two, in order. It adds `trajectory`."""
     depth: Annotated[int | None, StatisticsOnly(), MayDiffer()] = Field(None, ge=1, le=LARGEST_DEPTH, examples=[3])

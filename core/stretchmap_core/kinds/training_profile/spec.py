@@ -127,6 +127,7 @@ KIND = Kind(
         Guard(r"checkpoints\.-1\.spectrum\.sigma_max\.mean", "ratio", slack=2.5),
         Guard(r"checkpoints\.-1\.feature_alignment", "share", slack=4, why="A rise is lazier training, a fall richer."),
     ],
+    unit="measurements",
     plots={
         "training.png": (
             "How alike each checkpoint is to the first, where 1 means unchanged. If the blue line of the features "

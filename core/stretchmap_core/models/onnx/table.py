@@ -1,4 +1,4 @@
-"""The operator table of docs/operators.md. `python -m stretchmap_core.models.onnx.table FILE` rewrites it."""
+"""The operator table of docs/reference/operators.md. `python -m stretchmap_core.models.onnx.table FILE` rewrites it."""
 
 import sys
 from pathlib import Path
@@ -48,21 +48,7 @@ def updated(page: str) -> str:
         "† marks those whose outputs are constant, stepwise or random, and",
         "‡ those in the domain `com.microsoft`.",
         "",
-        "| Family | Operators |",
-        "| --- | --- |",
-        *(f"| {_FAMILIES[family]} | {', '.join(names)} |" for family, names in families.items()),
-        "",
-        "These attributes take only the values listed. An attribute or input that the lowering does not know makes its",
-        "node unsupported.",
-        "",
-        "| Operator | Attribute | Values |",
-        "| --- | --- | --- |",
-        *(
-            f"| {_name(each)} | `{name}` | {', '.join(f'`{value}`' for value in values if value != '')} |"
-            for each in newest
-            for name, values in each.choices.items()
-            if values
-        ),
+        *(f"- **{_FAMILIES[family]}:** {', '.join(names)}" for family, names in families.items()),
     ]
     return "\n".join([page[: page.index(_MARK)] + _MARK, "", *lines, ""])
 

@@ -17,7 +17,7 @@ from stretchmap_core.spec.results import SampleCounts
 
 Row: TypeAlias = tuple[str, ...]
 
-_MOST_ROWS = 50
+_MOST_ROWS, _MOST_ENTRIES = 50, 4
 
 
 def print_summary(analysis: Analysis, title: str) -> None:
@@ -118,6 +118,8 @@ def _table(document: Document, field: str, columns: Mapping[str, str]) -> tuple[
             value = entries[at]
             for step in path.split("."):
                 value = value.get(step) if isinstance(value, dict) else None
+            if isinstance(value, list):
+                return ", ".join(map(_cell, value[:_MOST_ENTRIES])) + ", ..." * (len(value) > _MOST_ENTRIES)
             return _cell(value if isinstance(value, str | bool) else None)
 
     rows = [(str(at), *(cell(at, path) for path in columns.values())) for at in range(min(len(entries), _MOST_ROWS))]

@@ -40,6 +40,13 @@ def test_the_mean_on_a_sphere_is_that_of_geomstats(geomstats):
     assert analysis.plots().keys() == {"mean.png"}
 
 
+def test_a_mean_outside_the_data_is_warned_of():
+    angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+    ring = np.stack([np.cos(angles), np.sin(angles)], 1)
+    assert "leaves_data" in warned(analyze(PLANE, ring, "frechet_mean"))
+    assert "leaves_data" not in warned(analyze(PLANE, [*ring, *(ring / 5)], "frechet_mean"))
+
+
 def test_the_mean_in_bent_coordinates_of_a_plane_is_the_average_of_the_outputs():
     points = patch(20) - 1
     result = analyze(Formula(log_polar), points, "frechet_mean").result

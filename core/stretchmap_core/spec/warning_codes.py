@@ -1,0 +1,92 @@
+"""What each warning means, for the manual. Programs match on the codes: add to them, and never rename one."""
+
+# By topic. A key holds the codes that share a sentence. A test finds any code that the source has and this lacks.
+WARNINGS: dict[str, dict[str, str]] = {
+    "Data": {
+        "synthetic_points": "The points are random, and a network may behave very differently on real data.",
+        "assumed_array assumed_columns assumed_sheet columns_left_out": "The points were chosen for you. Check them.",
+        "assumed_header assumed_no_header summary_row": "It is unclear whether a table's first or last row is a point.",
+        "assumed_decimal_point thousands_separator": "A mark in the numbers was read in this way.",
+        "skipped_arrays skipped_files skipped_rows": "These parts of the upload were not read.",
+        "missing_values bad_cell": "Some cells are blank, or are no numbers.",
+        "class_folders": "The files lie in folders that could be their labels.",
+        "converted_images assumed_layout": "The images' channels or orientation were changed to suit the model.",
+        "raw_pixels scaled_twice processor_not_used": "The pixels may not be scaled as in training.",
+        "channels_averaged resampled assumed_sample_rate clips_padded": "The sound was changed to suit the model.",
+        "truncated_text unknown_tokens": "Some texts were cut, or over 5% of the tokens are not in the vocabulary.",
+    },
+    "Models": {
+        "assumed_model assumed_input assumed_output assumed_token_axis": "There was a choice, and this one was made.",
+        "served_as every_token": "This is how the model's companion files prepare and pool, or they say nothing.",
+        "time_first unclear_batch_axis": "The batch axis is not the first, or is in doubt.",
+        "masked_positions made_inputs": "Padding is left out, or inputs such as a mask were made for you.",
+        "padding_matters": "The model's output depends on its padding, which the analysis leaves out.",
+        "softmax_output": "The map ends in a softmax, which hides sensitivity. Try `@logits`.",
+        "assumed_logits": "The metric applies the softmax or sigmoid itself.",
+        "quantized half_precision precision_reduced": "The Jacobian is computed without the model's own rounding.",
+        "training_mode": "The model was switched to evaluation mode.",
+        "random_output unsupported_operator": "Inspection found outputs that cannot be analysed.",
+        "newer_opset renamed_external_data": "The file was read with an assumption about its opset or its weights.",
+    },
+    "Numbers": {
+        "non_finite zero_jacobian no_usable_points": "Some points are left out of the statistics.",
+        "heavy_tail": "A few points dominate a mean, so its standard error misleads. Read the median.",
+        "kink branch_edge unstable_derivative": "Some points lie on or beside a switch, where the Jacobian jumps.",
+        "below_noise_floor underflow overflow matrices_out_of_range": "A value is lost in rounding, or out of range.",
+        "fewer_outputs_than_inputs single_direction different_sizes": "The map's dimensions rule some numbers out.",
+        "two_points constant_stretch": "There is too little variation for a standard error or a logarithm.",
+        "estimated subsampled": "A number comes from random probes, or from only some of the points.",
+        "not_converged": "A search stopped early. The message says which way its value can be off.",
+        "check_skipped": "A check could not run, so the result is partly unverified.",
+        "plot_skipped gpu_failed": "A picture is missing, or the job ran again on the CPU. No number is affected.",
+        "missing_groups similar_groups small_groups empty_groups": "Some groups are blank, misspelt or too small.",
+    },
+    "Labels": {
+        "assumed_class_order weak_accuracy": "The labels may be matched with the outputs in the wrong order.",
+        "assumed_classifier": "It was assumed which output holds the class scores.",
+        "labels_not_classes not_a_classifier labels_unmatched no_ranks no_errors_to_rank": (
+            "A number that needs classes is null, for this reason."
+        ),
+        "many_classes likeliest_classes data_left_out no_radius": "Some classes or rows are left out.",
+    },
+    "Fields, layers, gains and orbits": {
+        "inputs_held partial_pca": "A slice holds other inputs fixed, or its plane comes from only some rows.",
+        "no_direction no_ridges no_ridge_share": "A field lacks this part.",
+        "metric_on_last_layer depth_on_last_layer": "The option applies only to a profile's last layer.",
+        "no_critical_gain several_critical_gains": "The mean exponent crosses 0 at no gain, or at several.",
+        "weights_kept": "Some weights lie outside the map, and were neither scaled nor shuffled.",
+        "few_null_draws null_baseline_partial null_draws_thinned": "The shuffled copies allow only a weak comparison.",
+        "orbit_escaped collapsed_directions": "Some orbits reach infinity, or lose a direction.",
+        "sensitive_orbits": "Rounding leads the computed orbits astray. Trust averages, and not single points.",
+    },
+    "Diffs, robustness and training": {
+        "axes_reordered inputs_differ served_differently companions_shared": "The two models are fed differently.",
+        "outputs_unlike classes_differ": "Only one model ends in a softmax, or they score different classes.",
+        "zero_output effects_left_out": "Some points have no relative error, or no finite effect.",
+        "layers_unmatched": "The layers do not account for the difference, so they are not ranked.",
+        "not_found not_confirmed": "No change of class was found, or the model's own runtime could not confirm it.",
+        "unlike_scales": "Some features vary far less than others, so a radius mostly describes those.",
+        "repeated_checkpoint checkpoint_order checkpoints_differ": "The checkpoints may not be one run, in order.",
+        "regime_uncertain few_points": "Other points could give another regime.",
+        "points_not_compared no_alignment": "Features or gradients are not finite at some points.",
+        "kernel_estimated kernel_after_softmax kernel_of_quantized": "The kernel alignment is less exact than usual.",
+    },
+    "Latent spaces and linear networks": {
+        "leaves_data": "A shortest path or a mean lies where the decoder has seen no data.",
+        "held_at_first_point": "A condition is held at its value for the first point.",
+        "length_uncertain log_map_uncertain rounding_sensitive": "A length or a velocity has fewer digits than usual.",
+        "singular_metric singular_matrix no_path zero_length no_great_circle no_rank_correlation": (
+            "A value is not defined, and is null."
+        ),
+        "curvature_on_creases": "The map has creases, whose curvature no derivative can see.",
+        "rough_distances no_matrix": "The estimated distances are rough, or too many for a matrix.",
+        "not_flatter outputs_differ no_decoder_file": "A flattening gained nothing, is inexact, or has no decoder.",
+        "shortest_found": "The path is not proven to be the shortest.",
+        "biases_ignored unbalanced_model depth_overridden single_layer": "The path is not that of the model's weights.",
+    },
+    "Verdicts": {
+        "points_left_out": "A limited number rests on only some points, and no rule limits their count.",
+        "baseline_unused same_analysis": "No rule limits a change, or the baseline is the analysis itself.",
+        "other_tensor other_engine": "The baseline names another tensor, or comes from another engine version.",
+    },
+}
