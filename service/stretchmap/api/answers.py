@@ -39,11 +39,11 @@ def refusal(error: StretchmapError, headers: Mapping[str, str] | None = None) ->
 
 
 def refusal_or_page(request: Request, error: StretchmapError) -> Response:
-    """A person who follows a link to what is gone, or needs a key, gets a page. A program always gets the problem."""
+    """A person who follows a link to what is gone, unfinished or locked gets a page. A program gets the problem."""
     accepted = request.headers.get("accept", "")
     # Java's own HTTP client also asks for HTML by default, and then for GIF, which no browser does.
     is_browser = "text/html" in accepted and "image/gif" not in accepted and "authorization" not in request.headers
-    return error_page(request, error) if is_browser and error.status in (401, 404) else refusal(error)
+    return error_page(request, error) if is_browser and error.status in (401, 404, 409) else refusal(error)
 
 
 def install_handlers(app: FastAPI) -> None:

@@ -32,6 +32,12 @@ def test_an_operator_whose_own_derivative_is_wrong_or_missing(layer, method):
     assert outcome.kind == RIGHT, outcome
 
 
+@pytest.mark.parametrize("method", ["exact", "top_k"])
+def test_a_power_whose_base_is_a_constant(method):
+    outcome = Judge(network_of(["2.0 ** (x * 0.25)"], outputs=14)).outcome(Trial("onnx", method, "float32"))
+    assert outcome.kind == RIGHT, outcome
+
+
 @pytest.mark.parametrize(
     ("layer", "value", "trial"),
     [

@@ -75,7 +75,9 @@ def elementwise(node: Node, ends: Collection[Node], context: Context) -> Step:
                 broadcast(each, shape).detach().requires_grad_(own) for each, own in zip(values, moves, strict=True)
             ]
             value, masks = evaluated(nodes, operands, leaves, context, batched=True)
-        touched = torch.stack([mask.reshape(value.shape[1], -1).any(1) for mask in masks]).any(0) if masks else None
+        # A mask that was taken from a constant, such as a power's base, has that constant's shape.
+        by_point = [mask.expand_as(value).reshape(value.shape[1], -1).any(1) for mask in masks]
+        touched = torch.stack(by_point).any(0) if masks else None
         if not value.requires_grad:  # A step function, say.
             return Local(value, [None] * len(operands), touched)
         # The Jacobian is diagonal, so one backward pass finds all of it.

@@ -4,9 +4,9 @@ from stretchmap_core.spec.kind import GROUPS_CAPTION
 
 CAPTIONS = {
     "field.png": (
-        "The exponent λ at each point of the plane. A small change of the input grows in red places, and shrinks in "
-        "blue ones. Ridges are the lines of highest λ. In a classifier that has learned its task, they follow the "
-        "decision boundary."
+        "The exponent λ at each point of the plane. The model is most sensitive in yellow places, and least in "
+        "purple ones. The red ridges are the lines of highest λ. In a classifier that has learned its task, they "
+        "follow the decision boundary."
     ),
     "spectrum.png": (
         "How many times as large a small change of the input comes out, in each direction, the most sensitive first. A "
