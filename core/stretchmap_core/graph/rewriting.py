@@ -1,4 +1,4 @@
-"""Rewrites a program so that the kernels `Autodiff` and `TopK` make fewer passes over their tangents."""
+"""Rewrites a program so that the kernels make fewer passes over their tangents."""
 
 import operator
 from collections import defaultdict

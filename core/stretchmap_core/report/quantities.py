@@ -102,7 +102,8 @@ def label_of(models: Sequence[BaseModel | None], name: str) -> str:
 
 
 def _marker(models: Sequence[BaseModel | None], name: str, wanted: type[Marker]) -> Marker | None:
-    found = (marked(type(model), wanted).get(name) for model in models if model is not None)
+    # mypy does not know that a type variable's class can be a cache's key.
+    found = (marked(type(each), wanted).get(name) for each in models if each is not None)  # type: ignore[arg-type]
     return next(filter(None, found), None)
 
 
