@@ -15,7 +15,7 @@ run: install
 # One BLAS thread per test process: more would only fight over the same cores.
 test: install
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 VECLIB_MAXIMUM_THREADS=1 \
-	  $(BIN)/pytest -n $(JOBS) --dist loadfile $(ARGS)
+	  $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # On a machine with a GPU. Without one that works, the first line fails, so nothing passes by being skipped.
 gpu: install

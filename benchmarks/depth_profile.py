@@ -41,7 +41,9 @@ def engine(network, points):
     """From the module on, so that the capture is timed too."""
     branch = branch_of(network, points)
     ends = layer_outputs(branch)
-    kernel = OnePass(up_to(branch, *ends), [up_to(branch, end) for end in ends], MemoryBudget.on(CPU, 4 << 30), CPU)
+    kernel = OnePass(
+        up_to(branch, *ends), [up_to(branch, end) for end in ends], MemoryBudget.on(CPU, 4 << 30), CPU, len(points)
+    )
     with Tiles() as tiles:
         found = tiles.solve(kernel, [points[:, None]], torch.arange(len(points)))
         return torch.cat([torch.stack([own.values[:, 0] for own in (*each.earlier, each)]) for _, each in found], 1)

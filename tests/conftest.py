@@ -15,6 +15,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"
 
 
+def pytest_collection_modifyitems(items):
+    # The library's files are many and quick. At the end, they keep every process busy until all are done.
+    items.sort(key=lambda item: item.nodeid.startswith("tests/core/"))
+
+
 @pytest.fixture(scope="session")
 def service() -> Iterator[Service]:
     """A warm embedded service with default settings. It is shared, so its cache holds other tests' work."""

@@ -123,7 +123,7 @@ def test_earlier_work_is_listed_shown_downloaded_and_deleted(command, tmp_path, 
     for collection, id, name, shown in zip(
         ("analyses", "models", "datasets"),
         ids,
-        ("geometry  model.onnx on points.npy", "model.onnx", "points.npy"),
+        ("Audit  model.onnx on points.npy", "model.onnx", "points.npy"),
         ("7 of 7 analysed", "Format +onnx", "Rows +7"),
         strict=True,
     ):

@@ -126,8 +126,10 @@ def test_the_github_workflow(action):
     assert action(gate["with"] | {"arguments": "--help"}).returncode == 2
 
 
-def test_the_documented_diff_gates_an_export_in_the_action(shell, action):
-    setup = shell(block("To gate an export"))
+def test_a_diff_gates_an_export_in_the_action(shell, action):
+    setup = shell(
+        "stretchmap diff model.onnx good.pt points.npy --json > ok.json; stretchmap policy init ok.json export.toml"
+    )
     assert setup.returncode == 0, setup.stdout + setup.stderr
     inputs = {"command": "diff", "model": "tripled.onnx", "data": "points.npy", "policy": "export.toml"}
     assert "diff needs the input baseline" in action(inputs).stdout
