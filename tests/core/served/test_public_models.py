@@ -46,7 +46,7 @@ def watched(process, log):
                 held += each.memory_info().rss
                 used[each.pid] = sum(each.cpu_times()[:2])
         peak = max(peak, held)
-        if not re.search(r"^\d+ of \d+ done", log.read_text(), re.MULTILINE):
+        if not re.search(r"^\d+ of \d+ \w+ done", log.read_text(), re.MULTILINE):
             before = sum(used.values())
         time.sleep(0.2)
     return peak, sum(used.values()), sum(used.values()) - before
@@ -63,7 +63,7 @@ def audited(model, data, expected, *flags, tolerance=2e-3):
     assert process.returncode == 0, log.read_text()
     with np.load(artifacts / "samples.npz") as samples:
         found = samples["singular_values"][:, 0]
-    truth, said = np.array(expected()), re.search(r"^0 of \d+ done, about (.+) left", log.read_text(), re.MULTILINE)
+    truth, said = np.array(expected()), re.search(r"^0 of \d+ \w+ done, about (.+) left", log.read_text(), re.MULTILINE)
     print(
         f"\n{model}: s₁ {found}, off by {np.abs(found / truth - 1).max():.1e}, {peak / 1e9:.1f} GB, "
         f"{processor_seconds:.0f} s of CPU, said {said and said[1]}, took {took:.0f} s"
