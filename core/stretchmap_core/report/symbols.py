@@ -27,7 +27,7 @@ _MEANINGS = {
     ),
     r"α\*": "α* is the mean squared stretch of a random nudge.",
     "T": "T is the number of layers, or of steps, that a nudge passes.",
-    "L": "L is the depth: the number of weight layers between the input and the output.",
+    "L(?!∞)": "L is the depth: the number of weight layers between the input and the output.",
     "N": "N is the number of layers.",
     "d|m|r": "d is the number of input values, m that of output values, and r the smaller of the two.",
     "g": "g is the gain: the factor that all weights are multiplied by.",
